@@ -1,0 +1,3 @@
+from mlckit.cli import app
+
+app(prog_name="mlckit")

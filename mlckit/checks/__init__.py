@@ -1,0 +1,1 @@
+"""Decides whether a program is right, and says why when it is not."""

@@ -1,0 +1,66 @@
+"""`mk.bench`: programs, kernels and NumPy functions, timed side by side on the same inputs."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from mlckit.checks.check import random_inputs
+from mlckit.checks.kernel import Kernel, build
+from mlckit.ir import program as programs
+from mlckit.ir.cost import read_cost
+from mlckit.runtime.targets import resolve
+from mlckit.runtime.timing import Timer, Timing, Timings, measure, python_timer
+
+
+def bench(
+    entries: Mapping[str, Any],
+    target: Any = "cpu",
+    *,
+    func: str | None = None,
+    inputs: Sequence[Any] | None = None,
+    repeats: int = 7,
+    flops: float | None = None,
+) -> Timings:
+    """Time each entry: a warm-up, then `repeats` samples taken in turns.
+
+    A NumPy function gets the inputs of the first program, and is credited with its `flops`.
+    """
+    if not isinstance(entries, Mapping) or not entries:
+        raise TypeError('mk.bench takes a dict of things to time: {"plain": program, "NumPy": fn}.')
+    if repeats < 1:
+        raise ValueError(f"repeats must be at least 1, not {repeats}.")
+    ran_on = resolve(target).ran_on
+    kernels = {
+        str(label): entry if isinstance(entry, Kernel) else build(entry, target, func=func)
+        for label, entry in entries.items()
+        if isinstance(entry, Kernel) or programs.is_program(entry) or not callable(entry)
+    }
+    if not kernels and inputs is None:
+        raise ValueError("With no program to take shapes from, mk.bench needs inputs=[...].")
+
+    timers: dict[str, Timer] = {}
+    work: dict[str, float] = {}
+    shared = inputs
+    for label, kernel in kernels.items():
+        given = random_inputs(kernel.module, kernel.input_count, 0) if inputs is None else inputs
+        shared = given if shared is None else shared
+        arrays = kernel.prepare(given)
+        timers[label] = kernel.compiled.timer(arrays)
+        work[label] = read_cost(programs.specialize(kernel.module, arrays)).flops
+    for label, entry in entries.items():
+        if str(label) not in kernels:
+            timers[str(label)] = python_timer(partial(entry, *(shared or ())))
+
+    samples = measure({str(label): timers[str(label)] for label in entries}, repeats)
+    # A schedule that repeats work must not be credited for it: like shapes count as the first.
+    first = next(iter(kernels), "")
+
+    def useful_work(label: str) -> float | None:
+        alike = label not in kernels or _shapes(kernels[label]) == _shapes(kernels[first])
+        return flops or work.get(first if alike else label)
+
+    return Timings(tuple(Timing(k, v, useful_work(k)) for k, v in samples.items()), ran_on)
+
+
+def _shapes(kernel: Kernel) -> list[object]:
+    return [param.shape for param in kernel.params]

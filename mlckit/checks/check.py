@@ -1,0 +1,108 @@
+"""`mk.check`: a program against a NumPy reference."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mlckit.checks import limits
+from mlckit.checks.judge import Judge, SavedStep, changed_result
+from mlckit.checks.kernel import as_argument
+from mlckit.checks.trial import Reference, Trial, count_inputs, random_array
+from mlckit.ir import program as programs
+from mlckit.ir.cost import read_cost
+from mlckit.ir.program import Array, Module, Param, Program
+from mlckit.ir.recording import Schedule
+from mlckit.ir.steps import Step, read_steps
+from mlckit.report import Finding, Report
+from mlckit.runtime.targets import resolve
+
+
+def check(
+    program: Program,
+    reference: Reference,
+    target: Any = "cpu",
+    *,
+    func: str | None = None,
+    inputs: Sequence[Any] | None = None,
+    seed: int = 0,
+    sanitize: bool = True,
+    timeout: float = limits.TIMEOUT_SECONDS,
+) -> Report:
+    """Run a program in a worker process, and say whether and why it differs from `reference`.
+
+    The reference is a NumPy function from the program's leading parameters to the remaining ones.
+    `inputs` replaces the random inputs. `timeout` is in seconds, for each stage of the check.
+    """
+    if not callable(reference):
+        raise TypeError(f"The reference must be a NumPy function, not {type(reference).__name__}.")
+    if not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    where = resolve(target)
+    whole, name = programs.pick_function(program, func)
+    module = programs.isolate(whole, name)
+    params = programs.parameters(module)
+    if refusal := limits.too_large_to_check(read_cost(module), sanitize):
+        return Report((refusal,), where.ran_on)
+
+    if inputs is not None:
+        trial = Trial.given(reference, _given_inputs(params, inputs))
+    else:
+        count = count_inputs(reference)
+        count = programs.count_inputs(params) if count is None else count
+        if count >= len(params):
+            return Report((_no_outputs(params, count),), where.ran_on)
+        try:
+            trial = Trial.drawn(reference, random_inputs(module, count, seed))
+        except (ValueError, IndexError) as error:
+            return Report((_reference_refuses(params[:count], error),), where.ran_on)
+
+    judge = Judge(trial, where, sanitize, timeout)
+    report = judge.report(programs.save(module))
+    if isinstance(program, Schedule) and changed_result(report):
+        steps = [step for step in read_steps(program) if step.func == name]
+        start = programs.save(programs.isolate(program.start, name))
+        report, guilty = judge.blame(report, start, saved_steps(steps))
+        report = replace(report, guilty_step=None if guilty is None else steps[guilty])
+    return report
+
+
+def saved_steps(steps: Sequence[Step]) -> list[SavedStep]:
+    return [
+        SavedStep(step.number, step.call, programs.save(programs.isolate(step.after, step.func)))
+        for step in steps
+    ]
+
+
+def random_inputs(module: Module, count: int, seed: int) -> list[Array]:
+    rng = np.random.default_rng(seed)
+    pairs = zip(programs.sample_sizes(module, count), programs.parameters(module), strict=False)
+    return [random_array(shape, param.dtype, rng) for shape, param in pairs]
+
+
+def _given_inputs(params: Sequence[Param], inputs: Sequence[Any]) -> list[Array]:
+    if not isinstance(inputs, list | tuple):
+        raise TypeError(f"inputs= takes a list of arrays, not {type(inputs).__name__}.")
+    if len(inputs) >= len(params):
+        names = ", ".join(param.name for param in params)
+        raise ValueError(f"inputs= has {len(inputs)} arrays, which leaves no output among {names}.")
+    return [as_argument(param, value) for param, value in zip(params, inputs, strict=False)]
+
+
+def _no_outputs(params: Sequence[Param], count: int) -> Finding:
+    return Finding(
+        "signature",
+        f"The reference takes {count} arrays, "
+        "which leaves no output among the program's parameters "
+        f"({', '.join(param.name for param in params)}).\n"
+        "The reference should take only the inputs, and return the outputs.",
+    )
+
+
+def _reference_refuses(params: Sequence[Param], error: Exception) -> Finding:
+    return Finding(
+        "signature",
+        f"The reference fails on the program's inputs ({'; '.join(map(str, params))}).\n"
+        f"{type(error).__name__}: {error}\nCheck their shapes and their order.",
+    )

@@ -1,0 +1,40 @@
+"""Refuses at once what would take too long or too much memory."""
+
+from mlckit.ir.cost import Cost
+from mlckit.report import Finding
+
+MAX_ELEMENTS = 2**26  # in all buffers together
+MAX_COPIES = 4096  # of statements, after unrolling and vectorizing
+MAX_SANITIZED_STATEMENTS = 2 * 10**9
+MAX_STATEMENTS = 10**11
+MAX_GUARDED_STATEMENTS = 3 * 10**8  # `mk.build` sanitizes a first call up to this size
+TIMEOUT_SECONDS = 30.0  # for each stage of a check
+
+
+def too_large_to_compile(cost: Cost) -> Finding | None:
+    if cost.copies <= MAX_COPIES:
+        return None
+    where = f"loop {cost.widest_loop}" if cost.widest_loop else "the program"
+    return Finding(
+        "too-large",
+        f"Writing out {where} makes {cost.copies:,} statements; the limit is {MAX_COPIES:,}.\n"
+        "Split the loop, and unroll or vectorize only the short inner part.",
+    )
+
+
+def too_large_to_check(cost: Cost, sanitize: bool) -> Finding | None:
+    if cost.elements > MAX_ELEMENTS:
+        return Finding(
+            "too-large",
+            f"The buffers hold {cost.elements:,} elements; a check allows {MAX_ELEMENTS:,}.\n"
+            f"The largest is {cost.largest_buffer}. Check the program at a smaller size.",
+        )
+    limit = MAX_SANITIZED_STATEMENTS if sanitize else MAX_STATEMENTS
+    if cost.statements > limit:
+        way_out = ", or pass sanitize=False to compare values only"
+        return Finding(
+            "too-large",
+            f"The loops run {cost.statements:,} statements; a check allows {limit:,}.\n"
+            f"Check the program at a smaller size{way_out * (cost.statements <= MAX_STATEMENTS)}.",
+        )
+    return too_large_to_compile(cost)

@@ -1,0 +1,93 @@
+"""Faults that show in the program's text, whatever its inputs."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+
+from mlckit.ir import blocks
+from mlckit.ir.cost import Cost
+from mlckit.ir.program import Module
+from mlckit.report import Finding
+
+# TVM accepts any key in silence, and acts only on those that it knows.
+_KEYS = (
+    *("global_symbol", "s_tir", "target", "op_pattern", "layout_free_buffers", "calling_conv"),
+    *("tirx.noalias", "tirx.is_scheduled", "tirx.is_entry_func", "tirx.is_global_func"),
+    *("tirx.is_host_func", "tirx.script_parsing_detect_access"),
+    *("tirx.manifest_shared_memory_local_stage", "pragma_auto_unroll_max_step"),
+    *("pragma_unroll_explicit", "pragma_import_llvm", "pragma_import_c", "pragma_unroll"),
+    *("pragma_loop_partition_hint", "software_pipeline_stage", "software_pipeline_order"),
+    *("software_pipeline_async_stages", "buffer_dim_align", "double_buffer_scope", "auto_copy"),
+    "schedule_rule",
+)
+
+
+def lint(module: Module) -> Iterator[Finding]:
+    yield from map(_axis_kind, blocks.misdeclared_axes(module))
+    yield from _misspelt_keys(module)
+    for name in blocks.unschedulable_buffers(module):
+        yield Finding(
+            "outdated-spelling",
+            f"{name} is made with T.alloc_buffer, which schedules now take for an output.\n"
+            "Write T.sblock_alloc_buffer for a buffer that blocks share.",
+        )
+    yield from map(_redundant_work, blocks.reruns(module))
+
+
+def bound_to_gpu(cost: Cost) -> Finding | None:
+    if not cost.threads:
+        return None
+    return Finding(
+        "thread-binding",
+        f"This program binds loops to {', '.join(cost.threads)}, which a CPU does not have.\n"
+        "For the CPU, use sch.parallel and sch.vectorize in place of sch.bind.",
+    )
+
+
+def _axis_kind(fault: blocks.MisdeclaredAxis) -> Finding:
+    axis = f'Block "{fault.block}" declares {fault.axis}'
+    if fault.declared == "reduce":
+        return Finding(
+            "axis-kind",
+            f"{axis} as a reduction, but {fault.axis} chooses which element is written.\n"
+            f"In:  {fault.statement}\n"
+            f'Declare {fault.axis} spatial: "S" in T.axis.remap, or T.axis.spatial.',
+        )
+    effect = (
+        f"So T.init runs again for every {fault.axis}, and wipes out the result so far."
+        if fault.has_init
+        else "A schedule would take those updates for independent, and could run them at once."
+    )
+    move = "" if fault.has_init else " Set its starting value in T.init."
+    return Finding(
+        "axis-kind",
+        f"{axis} spatial, but every {fault.axis} updates the same {fault.target}.\n{effect}\n"
+        f'Declare {fault.axis} a reduction: "R" in T.axis.remap, or T.axis.reduce.{move}',
+    )
+
+
+def _misspelt_keys(module: Module) -> Iterator[Finding]:
+    spellings = {known.replace(".", "_"): known for known in _KEYS}
+    spellings |= {known.removeprefix("tirx."): known for known in _KEYS}
+    spellings |= {known.removeprefix("pragma_"): known for known in _KEYS if "unroll_" in known}
+    for attribute in blocks.attributes(module):
+        if attribute.key in _KEYS:
+            continue
+        plain = attribute.key.lower().replace(".", "_").replace("-", "_")
+        for match in get_close_matches(plain, spellings, n=1, cutoff=0.85):
+            yield Finding(
+                "outdated-spelling",
+                f'TVM ignores the key "{attribute.key}" on {attribute.owner}.\n'
+                f'Write "{spellings[match]}".',
+            )
+
+
+def _redundant_work(rerun: blocks.Rerun) -> Finding:
+    effect = (
+        "Only the last run's result is kept." if rerun.overwrites else "Its inputs never change."
+    )
+    return Finding(
+        "redundant-work",
+        f'Block "{rerun.block}" computes each element '
+        f"{rerun.times} times inside loop {rerun.loop}. "
+        f"{effect}\nAttach it to a loop outside {rerun.loop}.",
+    )

@@ -1,0 +1,29 @@
+"""Where the course's files are, and how to write one safely."""
+
+import os
+import uuid
+from pathlib import Path
+
+STATE_FOLDER = ".mlckit"  # inside a student's course folder
+
+_PACKAGE = Path(__file__).resolve().parent
+
+
+def course_folder(name: str) -> Path:
+    """`notebooks` or `exercises`: inside the package in a wheel, and beside it in a checkout."""
+    packaged = _PACKAGE / "_course" / name
+    return packaged if packaged.is_dir() else _PACKAGE.parent / name
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A reader sees the old file or the new one, never half of either."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("wb") as stream:
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Reads TVM programs and traces, and hands out plain records."""

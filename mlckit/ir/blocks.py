@@ -1,0 +1,204 @@
+"""Reads how each block uses its axes and its loops, for the checks that need no run."""
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from mlckit.ir.nest import AXIS_KINDS
+from mlckit.ir.nodes import Dependencies, Node, Path, constant, find, key, loads, loops_in, walk
+from mlckit.ir.printer import Printer
+from mlckit.ir.program import Module
+
+
+@dataclass(frozen=True)
+class MisdeclaredAxis:
+    block: str
+    axis: str
+    declared: str
+    target: str  # the element written, such as `O[vr]`
+    statement: str
+    has_init: bool
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """A block that computes the same elements in several turns of a loop."""
+
+    block: str
+    loop: str
+    times: int
+    overwrites: bool  # its inputs do change, but only the last result is used
+
+
+@dataclass(frozen=True)
+class Attribute:
+    key: str
+    owner: str  # "the function", 'block "Y"' or "loop i"
+
+
+def _blocks(module: Module) -> Iterator[tuple[Node, Path]]:
+    statements = walk(module["main"].body)
+    return ((stmt, path) for stmt, path in statements if isinstance(stmt, s_tir.SBlockRealize))
+
+
+def misdeclared_axes(module: Module) -> Iterator[MisdeclaredAxis]:
+    """An axis is spatial if it chooses which element is written, and a reduction if it does not."""
+    depends, show = Dependencies(module["main"].body), Printer()
+    for realize, _ in _blocks(module):
+        block = realize.block
+        own = {key(b) for inner in find(block, s_tir.SBlock) for b in inner.alloc_buffers}
+        own |= {key(allocation.buffer) for allocation in find(block, tirx.AllocBuffer)}
+        stores = [s for s in find(block.body, tirx.BufferStore) if key(s.buffer) not in own]
+        if not stores or any(loads(store.indices) for store in stores):
+            continue  # a scatter chooses its elements from the data
+        last = stores[-1]
+        chosen_by = [depends.of([s.buffer, *s.indices]) for s in stores]
+        rereads = [read for read in loads(block.body) if read.source.same_as(last.buffer)]
+        in_place = [tvm_ffi.structural_equal(read.indices, last.indices) for read in rereads]
+
+        for axis in block.iter_vars:
+            kind, chooses = AXIS_KINDS.get(axis.iter_type), [key(axis.var) in c for c in chosen_by]
+            if constant(axis.dom.extent) == 1:
+                continue
+            if kind == "spatial":
+                wrong = not any(chooses) and (block.init is not None or any(in_place))
+            else:
+                # A scan reads its earlier results, and a scatter-add mixes two axes in one index.
+                alone = any(index.same_as(axis.var) for index in last.indices)
+                wrong = kind == "reduce" and all(chooses) and all(in_place)
+                wrong = wrong and (alone or block.init is not None or not rereads)
+            if wrong:
+                target, text = show.element(last.buffer, last.indices), show.header(last)
+                names = str(block.name_hint), str(axis.var.name), str(kind)
+                yield MisdeclaredAxis(*names, target, text, block.init is not None)
+
+
+def reruns(module: Module) -> Iterator[Rerun]:
+    leaves = [(r, path) for r, path in _blocks(module) if len(find(r, s_tir.SBlock)) == 1]
+    for realize, path in leaves:
+        stores = find(realize.block.body, tirx.BufferStore)
+        if all(_only_copies(store.value) for store in stores):
+            continue  # caches, packing and padding are meant to repeat
+        for loop in loops_in(path):
+            times = _repeats(realize, path, loop)
+            if times == 1 or loop.kind == tirx.ForKind.THREAD_BINDING:
+                continue
+            reads, writes = _reads(realize.block), _writes(realize.block)
+            others = [
+                (r, p) for r, p in leaves if any(map(loop.same_as, p)) and not r.same_as(realize)
+            ]
+            loose = [
+                stmt for stmt, inner in walk(loop.body)
+                if isinstance(stmt, tirx.BufferStore)
+                and not any(isinstance(s, s_tir.SBlockRealize) for s in inner)
+            ]  # fmt: skip
+            if loose or reads & writes or any(writes & _writes(r.block) for r, _ in others):
+                continue  # it accumulates, so each run counts
+            feeds = any(writes & _reads(r.block) for r, _ in others)
+            fed_by = [(r, p) for r, p in others if reads & _writes(r.block)]
+            changing = any(_repeats(r, p, loop) == 1 or writes & _reads(r.block) for r, p in fed_by)
+            if not (changing and feeds) and not _in_cycle(realize, [r for r, _ in others]):
+                yield Rerun(str(realize.block.name_hint), str(loop.loop_var.name), times, changing)
+                break
+
+
+def _writes(block: Node) -> set[int]:
+    return {key(region.source) for region in block.writes}
+
+
+def _reads(block: Node) -> set[int]:
+    """Without what an init has just written, which carries nothing over from an earlier run."""
+    reads = {key(region.source) for region in block.reads}
+    return reads - _writes(block) if block.init is not None else reads
+
+
+def _in_cycle(realize: Node, others: list[Node]) -> bool:
+    """Whether the block's result comes back to it, as it does in a loop over time steps."""
+    reached = _writes(realize.block)
+    for _ in others:
+        reached = reached.union(*(_writes(r.block) for r in others if _reads(r.block) & reached))
+    return bool(reached & _reads(realize.block))
+
+
+def _only_copies(value: Node) -> bool:
+    if isinstance(value, tirx.Cast):
+        return _only_copies(value.value)
+    if isinstance(value, tirx.Select):
+        return _only_copies(value.true_value) and _only_copies(value.false_value)
+    if isinstance(value, tvm.ir.Call) and "if_then_else" in str(getattr(value.op, "name", "")):
+        return all(map(_only_copies, list(value.args)[1:]))
+    return isinstance(value, tvm.ir.TensorLoad | tvm.ir.expr.Constant)
+
+
+def _repeats(realize: Node, path: Path, loop: Node) -> int:
+    """How many turns of `loop` give the block the very same axis values. A halo's do not."""
+    extent, var = constant(loop.extent) or 1, key(loop.loop_var)
+    inside = path[[stmt.same_as(loop) for stmt in path].index(True) + 1 :]
+    conditions = [
+        getattr(s, f) for s in inside for f in ("min", "extent", "condition") if hasattr(s, f)
+    ]
+    depends = Dependencies(loop.body)
+    if var in depends.of([realize.predicate, *conditions]):
+        return 1
+    if var not in depends.of([*realize.iter_values, realize.block.body]):
+        return extent
+    if not find(realize.iter_values, tirx.FloorDiv, tirx.FloorMod):
+        return 1
+
+    # A fused loop may matter only in part: its bindings then repeat, in runs or in cycles.
+    try:
+        values = np.array([_evaluate(v, var, np.arange(extent)) for v in realize.iter_values])
+    except (KeyError, ValueError):
+        return 1
+    for size in (d for d in range(2, min(extent, 4096)) if extent % d == 0):
+        in_runs = values.reshape(len(values), -1, size)
+        in_cycles = values.reshape(len(values), size, -1)
+        if (in_runs == in_runs[:, :, :1]).all() or (in_cycles == in_cycles[:, :1]).all():
+            distinct = np.unique(values, axis=1).shape[1]
+            return int(extent // distinct) if distinct > 1 else 1
+    return 1
+
+
+_ARITHMETIC = {
+    tirx.Add: operator.add,
+    tirx.Sub: operator.sub,
+    tirx.Mul: operator.mul,
+    tirx.FloorDiv: operator.floordiv,
+    tirx.FloorMod: operator.mod,
+}
+
+
+def _evaluate(expr: Node, var: int, turns: Any) -> Any:
+    """An index at each of a loop's turns, with the other loops at 0."""
+    if isinstance(expr, tirx.Var | tirx.IntImm):
+        return turns if key(expr) == var else np.full_like(turns, constant(expr) or 0)
+    combine = _ARITHMETIC[type(expr)]
+    with np.errstate(divide="ignore"):
+        return combine(_evaluate(expr.a, var, turns), _evaluate(expr.b, var, turns))
+
+
+def attributes(module: Module) -> Iterator[Attribute]:
+    func = module["main"]
+    yield from (Attribute(str(name), "the function") for name in func.attrs.keys())  # noqa: SIM118
+    for node in find(func.body, s_tir.SBlock, tirx.For):
+        is_loop = isinstance(node, tirx.For)
+        owner = f"loop {node.loop_var.name}" if is_loop else f'block "{node.name_hint}"'
+        yield from (Attribute(str(name), owner) for name in node.annotations)
+
+
+def unschedulable_buffers(module: Module) -> list[str]:
+    """Buffers made with `T.alloc_buffer` that blocks use. Schedules take them for outputs."""
+    body, names = module["main"].body, []
+    for stmt, path in walk(body):
+        if isinstance(stmt, tirx.AllocBuffer) and path:
+            users = find(path[-1], s_tir.SBlock)
+            inner = [b for b in users if not b.same_as(getattr(path[-1], "block", None))]
+            if any(key(stmt.buffer) in _writes(block) for block in inner):
+                names.append(str(stmt.buffer.name))
+    return names

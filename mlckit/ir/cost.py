@@ -1,0 +1,110 @@
+"""How big a program is, worked out without running it."""
+
+import math
+from dataclasses import dataclass
+
+import tvm
+from tvm import s_tir, tirx
+
+from mlckit.ir.nodes import Node, Path, constant, find, key, loads, loops_in, walk
+from mlckit.ir.program import Module
+
+_EXPANDED = (tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED)
+_LANES = 16  # a vector loop this long is about one instruction
+_ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
+
+
+@dataclass(frozen=True)
+class Cost:
+    statements: int  # executed, at most, with a `while` counted as one turn
+    flops: int
+    elements: int  # in all buffers
+    largest_buffer: str
+    copies: int  # of statements, after unrolling and vectorizing
+    widest_loop: str  # the one that adds the most copies
+    reduction_length: int  # how many roundings can pile up in one element
+    threads: tuple[str, ...]  # the GPU axes that it binds
+
+
+def read_cost(module: Module) -> Cost:
+    func = module["main"]
+    statements = list(walk(func.body))
+    extents = _extents(statements)
+    buffers = [param for param in func.params if tirx.is_buffer_var(param)]
+    buffers += [b for block in find(func.body, s_tir.SBlock) for b in block.alloc_buffers]
+    buffers += [allocation.buffer for allocation in find(func.body, tirx.AllocBuffer)]
+    sizes = [(_size(buffer), str(buffer.name)) for buffer in buffers]
+
+    executed = flops = copies = length = 0
+    widest = (0, "")
+    for stmt, path in statements:
+        if not isinstance(stmt, tirx.BufferStore | tirx.Evaluate):
+            continue
+        loops = loops_in(path)
+        runs = math.prod(extents[key(loop)] for loop in loops if not _skips(loop, stmt, path))
+        executed += runs
+        expansions = _expansions(loops, extents)
+        copies += math.prod(count for count, _ in expansions)
+        widest = max([widest, *expansions])
+        if isinstance(stmt, tirx.BufferStore):
+            flops += runs * sum("float" in str(op.ty) for op in find(stmt.value, *_ARITHMETIC))
+            if any(load.source.same_as(stmt.buffer) for load in loads(stmt.value)):
+                length += max(1, runs // _size(stmt.buffer))
+
+    bound = [loop.thread_binding for loop in find(func.body, tirx.For)]
+    bound += [
+        attr.node for attr in find(func.body, tirx.AttrStmt) if attr.attr_key == "thread_extent"
+    ]
+    return Cost(
+        statements=executed,
+        flops=flops,
+        elements=sum(size for size, _ in sizes),
+        largest_buffer=max(sizes, default=(0, ""))[1],
+        copies=copies,
+        widest_loop=widest[1],
+        reduction_length=max(1, length),
+        threads=tuple(sorted({str(axis.thread_tag) for axis in bound if axis is not None})),
+    )
+
+
+def _size(buffer: Node) -> int:
+    return math.prod(max(1, constant(size) or 1) for size in buffer.shape)
+
+
+def _extents(statements: list[tuple[Node, Path]]) -> dict[int, int]:
+    """An upper bound on each loop's turns, or 1 where they depend on the data."""
+    analyzer, extents = tvm.sym.Analyzer(), {}
+    for loop in (stmt for stmt, _ in statements if isinstance(stmt, tirx.For)):
+        most = constant(loop.extent)
+        if most is None:
+            most = 1 if loads(loop.extent) else int(analyzer.const_int_bound(loop.extent).max_value)
+            most = 1 if most >= 2**31 - 1 else most
+        step = 1 if loop.step is None else constant(loop.step) or 1
+        extents[key(loop)] = max(0, -(-most // step))
+        if not analyzer.const_int_bound_is_bound(loop.loop_var):
+            analyzer.bind(loop.loop_var, tvm.ir.Range.from_min_extent(loop.min, loop.extent))
+    return extents
+
+
+def _skips(loop: Node, stmt: Node, path: Path) -> bool:
+    """An init runs only in the first turn of its block's reduction loops."""
+    for realize, inner in zip(path, (*path[1:], stmt), strict=True):
+        if isinstance(realize, s_tir.SBlockRealize) and inner.same_as(realize.block.init):
+            axes = zip(realize.block.iter_vars, realize.iter_values, strict=True)
+            reduced = [value for axis, value in axes if axis.iter_type == tirx.IterVar.CommReduce]
+            return any(var.same_as(loop.loop_var) for var in find(reduced, tirx.Var))
+    return False
+
+
+def _expansions(loops: list[Node], extents: dict[int, int]) -> list[tuple[int, str]]:
+    """For each loop that the compiler writes out, the copies that it makes and its name."""
+    limits = [loop.annotations.get("pragma_auto_unroll_max_step", 0) for loop in loops]
+    expansions, inner = [], 1
+    for depth, loop in reversed(list(enumerate(loops))):
+        count = extents[key(loop)]
+        inner *= count
+        if loop.kind == tirx.ForKind.VECTORIZED:
+            count = -(-count // _LANES)
+        if loop.kind in _EXPANDED or inner <= max(map(int, limits[: depth + 1])):
+            expansions.append((count, str(loop.loop_var.name)))
+    return expansions

@@ -1,0 +1,194 @@
+"""Reads a TensorIR function into a Nest."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import Any
+
+from tvm import s_tir, tirx
+
+from mlckit.ir.nodes import Node, children, constant, key, loads, variables
+from mlckit.ir.printer import Printer
+from mlckit.ir.program import Module, shape_of, written_buffers
+from mlckit.ir.records import Axis, AxisKind, Block, Buffer, Loop, LoopKind, Nest, Row, Statement
+
+LOOP_KINDS: dict[int, LoopKind] = {
+    tirx.ForKind.SERIAL: "serial",
+    tirx.ForKind.PARALLEL: "parallel",
+    tirx.ForKind.VECTORIZED: "vectorized",
+    tirx.ForKind.UNROLLED: "unrolled",
+    tirx.ForKind.THREAD_BINDING: "thread",
+}
+AXIS_KINDS: dict[int, AxisKind] = {
+    tirx.IterVar.DataPar: "spatial",
+    tirx.IterVar.CommReduce: "reduce",
+    tirx.IterVar.Ordered: "scan",
+}
+
+
+def read_nest(module: Module, name: str) -> Nest:
+    return Nest(name, _Reader().read(module[name]))
+
+
+def loop_id(loop: Node) -> str:
+    # A loop's variable is the same object for as long as a schedule keeps the loop.
+    return f"loop {key(loop.loop_var)}"
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self.print = Printer()
+        self.seen: Counter[str] = Counter()
+        self.around: tuple[str, ...] = ()
+        self.owner = ""  # the enclosing block
+        self.strides: dict[int, dict[str, int]] = {}  # variable -> loop -> its step in the variable
+        self.indexes: defaultdict[str, set[tuple[str, int]]] = defaultdict(set)
+
+    def read(self, func: Node) -> tuple[Row, ...]:
+        written = written_buffers(func)
+        for param in func.params:
+            if tirx.is_buffer_var(param):
+                self.buffer(param, 0, "output" if key(param) in written else "input")
+            else:
+                self.line(f"{self.print.define(param)}: {param.ty}", 0)
+        body = func.body
+        if isinstance(body, s_tir.SBlockRealize) and not body.block.iter_vars:
+            for annotation in self.annotations(body.block):
+                self.line(f"# {annotation}", 0)
+            self.block_body(body.block, 0)
+        else:
+            self.statement(body, 0)
+        return tuple(
+            replace(row, indexes=frozenset(self.indexes[row.id])) if isinstance(row, Loop) else row
+            for row in self.rows
+        )
+
+    def add(self, record: type[Row], identity: str, depth: int, **fields: Any) -> str:
+        self.seen[identity] += 1
+        if self.seen[identity] > 1:
+            identity += f" #{self.seen[identity]}"
+        self.rows.append(record(id=identity, depth=depth, around=self.around, **fields))
+        return identity
+
+    def line(self, text: str, depth: int, slot: str = "line") -> None:
+        self.add(Statement, f"{self.owner} {slot}", depth, text=text)
+
+    def buffer(self, buffer: Node, depth: int, role: str = "scratch") -> None:
+        name = self.print.define(buffer)
+        layout = {"shape": shape_of(buffer), "dtype": str(buffer.dtype), "scope": buffer.scope()}
+        self.add(Buffer, f"buffer {name}", depth, name=name, role=role, **layout)
+
+    def annotations(self, node: Node) -> tuple[str, ...]:
+        return tuple(sorted(f"{name}={value}" for name, value in node.annotations.items()))
+
+    def size(self, expr: Node) -> int | str:
+        return self.print(expr) if constant(expr) is None else int(expr)
+
+    def stride_of(self, expr: Node) -> dict[str, int]:
+        """How far `expr` moves with each loop. Where it is not linear, only the loops are right."""
+        if isinstance(expr, tirx.Var):
+            return self.strides.get(key(expr), {})
+        if isinstance(expr, tirx.Add):
+            return self.stride_of(expr.a) | self.stride_of(expr.b)
+        if isinstance(expr, tirx.Mul) and (factor := constant(expr.b)):
+            return {loop: step * factor for loop, step in self.stride_of(expr.a).items()}
+        if isinstance(expr, tirx.IntImm):
+            return {}
+        return {loop: 1 for var in variables(expr) for loop in self.strides.get(var, ())}
+
+    def statement(self, stmt: Node, depth: int, slot: str = "line") -> None:
+        if isinstance(stmt, tirx.SeqStmt):
+            for child in stmt.seq:
+                self.statement(child, depth, slot)
+        elif isinstance(stmt, tirx.For):
+            self.loop(stmt, depth)
+        elif isinstance(stmt, s_tir.SBlockRealize):
+            self.block(stmt, depth)
+        elif isinstance(stmt, tirx.AllocBuffer | tirx.DeclBuffer):
+            self.buffer(stmt.buffer, depth)
+        else:
+            self.line(self.print.header(stmt), depth, slot)
+            if isinstance(stmt, tirx.Bind):
+                self.strides[key(stmt.var)] = self.stride_of(stmt.value)
+            if isinstance(stmt, tirx.BufferStore):
+                self.note_indexes(stmt)
+            for position, child in enumerate(children(stmt)):
+                if position:
+                    self.line("else:", depth, slot)
+                self.statement(child, depth + 1, slot)
+
+    def note_indexes(self, store: Node) -> None:
+        accesses = [(load.source, load.indices) for load in loads(store.value)]
+        for buffer, indices in [(store.buffer, store.indices), *accesses]:
+            name = self.print(buffer)
+            for dimension, index in enumerate(indices):
+                for loop in self.stride_of(index):
+                    self.indexes[loop].add((name, dimension))
+
+    def loop(self, loop: Node, depth: int) -> None:
+        bounds = [loop.extent] if constant(loop.min) == 0 else [loop.min, loop.min + loop.extent]
+        if loop.step is not None and constant(loop.step) != 1:
+            bounds = [loop.min, loop.min + loop.extent, loop.step]
+        outer = self.around
+        with self.print.scope():
+            identity = self.add(
+                Loop,
+                loop_id(loop),
+                depth,
+                name=self.print.define(loop.loop_var),
+                extent=self.size(loop.extent),
+                bounds=self.print.join(bounds),
+                kind=LOOP_KINDS[loop.kind],
+                thread=None if loop.thread_binding is None else str(loop.thread_binding.thread_tag),
+                annotations=self.annotations(loop),
+                indexes=frozenset(),
+            )
+            self.strides[key(loop.loop_var)] = {identity: 1}
+            self.around = (*outer, identity)
+            self.statement(loop.body, depth + 1)
+        self.around = outer
+
+    def block(self, realize: Node, depth: int) -> None:
+        block, outer = realize.block, self.owner
+        self.owner = self.add(
+            Block,
+            f"block {block.name_hint}",
+            depth,
+            name=str(block.name_hint),
+            annotations=self.annotations(block),
+            reads=tuple(self.print(region.source) for region in block.reads),
+            writes=tuple(self.print(region.source) for region in block.writes),
+            has_init=block.init is not None,
+        )
+        with self.print.scope():
+            for axis, value in zip(block.iter_vars, realize.iter_values, strict=True):
+                strides = self.strides[key(axis.var)] = self.stride_of(value)
+                order = [loop for loop in self.around if loop in strides]
+                self.add(
+                    Axis,
+                    f"{self.owner} axis {axis.var.name}",
+                    depth + 1,
+                    block=self.owner,
+                    binding=self.print(value),
+                    name=self.print.define(axis.var),
+                    kind=AXIS_KINDS.get(axis.iter_type, "opaque"),
+                    extent=self.size(axis.dom.extent),
+                    loops=tuple(sorted(order, key=lambda loop: -abs(strides[loop]))),
+                )
+            if constant(realize.predicate) != 1:
+                self.line(f"where {self.print(realize.predicate)}", depth + 1, "where")
+            self.block_body(block, depth + 1)
+        self.owner = outer
+
+    def block_body(self, block: Node, depth: int) -> None:
+        for buffer in block.alloc_buffers:
+            self.buffer(buffer, depth)
+        for view in block.match_buffers:
+            source = self.print.region(view.source)
+            self.line(f"{self.print.define(view.buffer)} = view of {source}", depth, "view")
+        if isinstance(block.init, tirx.BufferStore):
+            self.line(f"init: {self.print.header(block.init)}", depth, "init")
+        elif block.init is not None:
+            self.line("init:", depth, "init")
+            self.statement(block.init, depth + 1, "init")
+        self.statement(block.body, depth)

@@ -1,0 +1,103 @@
+"""Small tools for walking TVM's IR."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+Node = Any  # TVM builds its node classes at run time, so a type checker knows nothing of them.
+Path = tuple[Node, ...]
+
+
+def key(node: Node) -> int:
+    """A node's identity. `==` will not do: on expressions it builds a comparison."""
+    return int(node.__chandle__())
+
+
+def constant(expr: Node) -> int | None:
+    return int(expr.value) if isinstance(expr, tirx.IntImm) else None
+
+
+def find(root: Node, *kinds: type) -> list[Node]:
+    """Every node of these classes under `root`, children first."""
+    found: list[Node] = []
+    tvm_ffi.structural_walk(root, (kinds, found.append))
+    return found
+
+
+def variables(root: Node) -> set[int]:
+    return {key(var) for var in find(root, tirx.Var)}
+
+
+def loads(root: Node) -> list[Node]:
+    return find(root, tvm.ir.TensorLoad)
+
+
+def op_name(call: Node) -> str:
+    """`exp` for T.exp, or the name of the function called."""
+    if isinstance(call.op, tvm.ir.Op):
+        return str(call.op.name).split(".", 1)[-1]
+    return str(getattr(call.op, "name_hint", "a function"))
+
+
+def children(stmt: Node) -> list[Node]:
+    """The statements directly inside a statement."""
+    if isinstance(stmt, tirx.SeqStmt):
+        inside = list(stmt.seq)
+    elif isinstance(stmt, s_tir.SBlockRealize):
+        inside = [stmt.block.init, stmt.block.body]
+    elif isinstance(stmt, tirx.IfThenElse):
+        inside = [stmt.then_case, stmt.else_case]
+    else:
+        inside = [getattr(stmt, "body", None)]
+    return [child for child in inside if child is not None]
+
+
+def walk(stmt: Node, path: Path = ()) -> Iterator[tuple[Node, Path]]:
+    """Every statement in program order, with the statements around it, outermost first."""
+    yield stmt, path
+    for child in children(stmt):
+        yield from walk(child, (*path, stmt))
+
+
+def loops_in(path: Path) -> list[Node]:
+    return [stmt for stmt in path if isinstance(stmt, tirx.For)]
+
+
+def definitions(stmt: Node) -> list[tuple[Node, Node]]:
+    """The variables that a statement defines from other expressions, with those expressions."""
+    if isinstance(stmt, tirx.Bind):
+        return [(stmt.var, stmt.value)]
+    if isinstance(stmt, s_tir.SBlockRealize):
+        axes = zip(stmt.block.iter_vars, stmt.iter_values, strict=True)
+        return [(axis.var, value) for axis, value in axes]
+    return []
+
+
+def views(stmt: Node) -> list[tuple[Node, Node]]:
+    """The buffers that a statement lays over other buffers, each with the part that it covers."""
+    if isinstance(stmt, tirx.DeclBuffer):
+        return [(stmt.buffer, stmt.data)]
+    if isinstance(stmt, s_tir.SBlockRealize):
+        return [(view.buffer, view.source) for view in stmt.block.match_buffers]
+    return []
+
+
+class Dependencies:
+    """Which loops, axes and buffers an expression depends on, through any chain of definitions."""
+
+    def __init__(self, body: Node) -> None:
+        self._sources: dict[int, set[int]] = {}
+        for stmt, _ in walk(body):
+            for var, value in definitions(stmt) + views(stmt):
+                self._sources[key(var)] = self.of(value)
+
+    def of(self, expr: Node) -> set[int]:
+        direct = variables(expr)
+        return direct.union(*(self._sources.get(var, ()) for var in direct))
+
+
+def substitute(expr: Node, values: dict[int, Node]) -> Node:
+    return tvm_ffi.structural_map(expr, (tirx.Var, lambda var: values.get(key(var), var)))

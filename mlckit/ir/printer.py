@@ -1,0 +1,118 @@
+"""Prints expressions the way a student writes them, without TVM's casts and constant wrappers."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import tvm
+from tvm import tirx
+
+from mlckit.ir.nodes import Node, constant, key, op_name
+
+# Python's own precedence; a higher number binds tighter.
+_OPERATORS = {
+    tirx.Or: ("or", 1),
+    tirx.And: ("and", 2),
+    tirx.EQ: ("==", 4),
+    tirx.NE: ("!=", 4),
+    tirx.LT: ("<", 4),
+    tirx.LE: ("<=", 4),
+    tirx.GT: (">", 4),
+    tirx.GE: (">=", 4),
+    tirx.BitwiseOr: ("|", 5),
+    tirx.BitwiseXor: ("^", 6),
+    tirx.BitwiseAnd: ("&", 7),
+    tirx.LShift: ("<<", 8),
+    tirx.RShift: (">>", 8),
+    tirx.Add: ("+", 9),
+    tirx.Sub: ("-", 9),
+    tirx.Mul: ("*", 10),
+    tirx.Div: ("/", 10),
+    tirx.FloorDiv: ("//", 10),
+    tirx.FloorMod: ("%", 10),
+}
+_FUNCTIONS = {tirx.Min: "T.min", tirx.Max: "T.max", tirx.Mod: "T.truncmod"}
+
+
+class Printer:
+    """Call it on an expression. Two variables in scope never print under one name."""
+
+    def __init__(self) -> None:
+        self._names: dict[int, str] = {}
+
+    def define(self, var: Node) -> str:
+        if key(var) not in self._names:
+            name = wanted = str(var.name) or "_"
+            taken, copy = set(self._names.values()), 0
+            while name in taken:
+                copy += 1
+                name = f"{wanted}_{copy}"
+            self._names[key(var)] = name
+        return self._names[key(var)]
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        outer = dict(self._names)
+        yield
+        self._names = outer
+
+    def join(self, exprs: Iterable[Node]) -> str:
+        return ", ".join(map(self, exprs))
+
+    def element(self, buffer: Node, indices: Iterable[Node]) -> str:
+        return f"{self(buffer)}[{self.join(indices) or '()'}]"
+
+    def region(self, region: Node) -> str:
+        def span(part: Node) -> str:
+            if constant(part.extent) == 1:
+                return self(part.min)
+            return f"{self(part.min)}:{self(part.min + part.extent)}"
+
+        return f"{self(region.source)}[{', '.join(map(span, region.region))}]"
+
+    def header(self, stmt: Node) -> str:
+        """A statement's first line."""
+        if isinstance(stmt, tirx.BufferStore):
+            return f"{self.element(stmt.buffer, stmt.indices)} = {self(stmt.value)}"
+        if isinstance(stmt, tirx.Bind):
+            return f"{self.define(stmt.var)} = {self(stmt.value)}"
+        if isinstance(stmt, tirx.IfThenElse):
+            return f"if {self(stmt.condition)}:"
+        if isinstance(stmt, tirx.While):
+            return f"while {self(stmt.condition)}:"
+        if isinstance(stmt, tirx.For):
+            bounds = [stmt.min, stmt.min + stmt.extent][constant(stmt.min) == 0 :]
+            return f"for {self(stmt.loop_var)} in range({self.join(bounds)}):"
+        if isinstance(stmt, tirx.AttrStmt):
+            return f"with T.attr({str(stmt.attr_key)!r}, {self(stmt.value)}):"
+        if isinstance(stmt, tirx.Evaluate):
+            return self(stmt.value)
+        return str(stmt.script()).splitlines()[-1].strip()
+
+    def __call__(self, expr: Node, tightness: int = 0) -> str:
+        kind = type(expr)
+        if kind is tirx.Var:
+            return self._names.get(key(expr)) or str(expr.name)
+        if kind is tirx.IntImm:
+            return str(bool(expr.value) if expr.ty.dtype == "bool" else expr.value)
+        if kind is tirx.FloatImm:
+            return str(float(f"{expr.value:.7g}"))
+        if kind is tvm.ir.TensorLoad:
+            return self.element(expr.source, expr.indices)
+        if kind in _OPERATORS:
+            symbol, level = _OPERATORS[kind]
+            text = f"{self(expr.a, level + (level == 4))} {symbol} {self(expr.b, level + 1)}"
+            return f"({text})" if level < tightness else text
+        if kind in _FUNCTIONS:
+            return f"{_FUNCTIONS[kind]}({self(expr.a)}, {self(expr.b)})"
+        if kind is tirx.Not:
+            return f"(not {self(expr.a, 3)})" if tightness > 3 else f"not {self(expr.a, 3)}"
+        if kind is tirx.Cast:
+            return f"T.{expr.ty.dtype}({self(expr.value)})"
+        if kind is tirx.Select:
+            return f"T.Select({self.join([expr.condition, expr.true_value, expr.false_value])})"
+        if kind is tvm.ir.Call:
+            prefix = "T." if isinstance(expr.op, tvm.ir.Op) else ""
+            return f"{prefix}{op_name(expr)}({self.join(expr.args)})"
+        if kind is tvm.ir.StringImm:
+            return f'"{expr.value}"'
+        return str(expr).splitlines()[-1]

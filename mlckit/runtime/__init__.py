@@ -1,0 +1,1 @@
+"""Compiles programs and runs them: targets, timing, and the worker process."""

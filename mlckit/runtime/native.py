@@ -1,0 +1,96 @@
+"""Compiles a module for the CPU, and calls it on NumPy arrays. Nothing here guards the caller."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import te
+
+from mlckit.ir.program import Array, Module, Param, as_module
+from mlckit.runtime.targets import Target, resolve, use_every_core
+
+_ALIGNMENT = 64  # TVM's kernels assume it
+
+
+def allocate(shape: Sequence[int], dtype: Any) -> Array:
+    """Zeroed memory that a kernel can use directly."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return np.ndarray(shape, dtype, raw, start)
+
+
+def copy(array: Array) -> Array:
+    result = allocate(array.shape, array.dtype)
+    result[...] = array
+    return result
+
+
+def poison_of(dtype: Any) -> Array:
+    """A value that no kernel is likely to compute: a NaN with a signature, or an odd integer."""
+    dtype = np.dtype(dtype)
+    if dtype.kind in "iub":
+        return np.frombuffer(b"\x5a" * dtype.itemsize, dtype).reshape(())
+    bits = np.array(np.nan, dtype).view(f"u{dtype.itemsize}")
+    return np.frombuffer((bits | 0x15).tobytes(), dtype).reshape(())
+
+
+def poisoned(param: Param) -> Array:
+    """An output filled so that an element that is never written stands out."""
+    array = allocate(param.sizes, param.dtype)
+    bits = f"u{array.itemsize}"
+    array.view(bits)[...] = poison_of(param.dtype).view(bits)
+    return array
+
+
+def still_poisoned(array: Array) -> Array:
+    bits = f"u{array.itemsize}"
+    return np.asarray(array.view(bits) == poison_of(array.dtype).view(bits))
+
+
+class Compiled:
+    """A module's `main`, as machine code."""
+
+    def __init__(
+        self, module: Module, target: Target, pipeline: str = "default", **options: object
+    ) -> None:
+        use_every_core()
+        config = tvm.target.Target(json.loads(target.config) | options)
+        self.library = tvm.tirx.build(module, config, pipeline)
+        self._main = self.library["main"]
+        self._scalars = [not tvm.tirx.is_buffer_var(param) for param in module["main"].params]
+
+    def bind(self, arrays: Sequence[Array]) -> Callable[[], object]:
+        """A call on these arrays, which come from `allocate` and are not copied."""
+        arguments = self._arguments(arrays)
+        return lambda: self._main(*arguments)
+
+    def timer(self, arrays: Sequence[Array]) -> Callable[[int], float]:
+        """Seconds for a number of calls, timed in C++ so that Python's overhead stays out."""
+        arguments = self._arguments(arrays)
+
+        def seconds(calls: int) -> float:
+            evaluate = self.library.time_evaluator("main", tvm.cpu(), number=calls, repeat=1)
+            return float(evaluate(*arguments).mean * calls)
+
+        return seconds
+
+    def _arguments(self, arrays: Sequence[Array]) -> list[Any]:
+        pairs = zip(arrays, self._scalars, strict=True)
+        return [array.item() if scalar else _as_tensor(array) for array, scalar in pairs]
+
+
+def _as_tensor(array: Array) -> Any:
+    if array.dtype.kind == "V":  # NumPy cannot export the likes of bfloat16
+        bits = tvm.runtime.from_dlpack(array.view(f"u{array.itemsize}"))
+        return bits._create_view(array.shape, array.dtype.name)
+    return tvm.runtime.from_dlpack(array)
+
+
+def warm_up() -> None:
+    """LLVM's first compilation is slow. Pay for it once, before forking."""
+    source = te.placeholder((4,))
+    Compiled(as_module([source, te.compute((4,), lambda i: source[i] + 1)]), resolve("cpu"))

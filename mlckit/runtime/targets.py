@@ -1,0 +1,46 @@
+"""Where a program runs."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import psutil
+import tvm
+
+
+@dataclass(frozen=True)
+class Target:
+    ran_on: str
+    config: str  # JSON for `tvm.target.Target`
+
+
+def resolve(target: Any) -> Target:
+    """`target` is a name, or a `tvm.target.Target`."""
+    if isinstance(target, tvm.target.Target):
+        if target.kind.name != "llvm":
+            raise ValueError(f'mlckit runs "llvm" targets, but this one is "{target.kind.name}".')
+        return Target("cpu", str(target))
+    if target == "cpu":
+        return _this_processor()
+    if target in ("cuda", "sim", "gpu"):
+        raise ValueError(f"This version of mlckit has no GPU support, so {target!r} cannot run.")
+    raise ValueError(f'Unknown target {target!r}. Use "cpu" or a tvm.target.Target.')
+
+
+@cache
+def _this_processor() -> Target:
+    # Plain "llvm" means a generic processor, without the vector instructions that this one has.
+    config = {"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()}
+    return Target("cpu", str(tvm.target.Target(config)))
+
+
+def use_every_core() -> None:
+    """TVM takes half the processors on x86, which is wrong where there are no hyper-threads."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        cores = psutil.cpu_count(logical=False) or 1
+        if hasattr(os, "sched_getaffinity"):
+            cores = min(cores, len(os.sched_getaffinity(0)))
+        os.environ.setdefault("TVM_NUM_THREADS", str(cores))
+    # Pinned threads would make every worker and notebook fight over the same first cores.
+    os.environ.setdefault("TVM_BIND_THREADS", "0")
