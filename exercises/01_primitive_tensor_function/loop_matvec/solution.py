@@ -1,0 +1,6 @@
+def loop_matvec(a, x, out):
+    m, n = a.shape
+    for i in range(m):
+        out[i] = 0
+        for j in range(n):
+            out[i] += a[i, j] * x[j]

@@ -1,0 +1,5 @@
+def vector_add_schedule(sch):
+    (i,) = sch.get_loops("C")
+    outer, inner = sch.split(i, factors=[None, 16])
+    sch.vectorize(inner)
+    sch.parallel(outer)

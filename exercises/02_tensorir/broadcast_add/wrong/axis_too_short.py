@@ -1,0 +1,18 @@
+# The values are right, but the declared extent is not.
+# Expected: axis-extent
+# Says: vi
+from tvm.script import tirx as T
+
+
+def broadcast_add(m, n):
+    @T.prim_func(s_tir=True)
+    def main(
+        A: T.Buffer((m, n), "float32"), B: T.Buffer((n,), "float32"), C: T.Buffer((m, n), "float32")
+    ):
+        for i, j in T.grid(m, n):
+            with T.sblock("C"):
+                vi = T.axis.spatial(1, i)
+                vj = T.axis.spatial(n, j)
+                C[vi, vj] = A[vi, vj] + B[vj]
+
+    return main

@@ -1,0 +1,17 @@
+# Right values, but not Tensor Expression.
+# Expected: requirement
+# Says: Tensor Expression
+from tvm.script import tirx as T
+
+
+def broadcast_add_te(m, n):
+    @T.prim_func(s_tir=True)
+    def main(
+        A: T.Buffer((m, n), "float32"), B: T.Buffer((n,), "float32"), C: T.Buffer((m, n), "float32")
+    ):
+        for i, j in T.grid(m, n):
+            with T.sblock("C"):
+                vi, vj = T.axis.remap("SS", [i, j])
+                C[vi, vj] = A[vi, vj] + B[vj]
+
+    return main

@@ -1,0 +1,9 @@
+# TVM refuses to make a reduction loop parallel.
+# Expected: error
+# Says: sch.parallel(k)
+def mend_schedule(sch):
+    i, j, k = sch.get_loops("Y")
+    j_0, j_1 = sch.split(j, factors=[None, 8])
+    sch.vectorize(j_1)
+    sch.reverse_compute_at("C", j_1)
+    sch.parallel(k)

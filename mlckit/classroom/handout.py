@@ -1,0 +1,66 @@
+"""Makes a chapter's exercise notebook from its exercises' folders."""
+
+import ast
+from collections.abc import Sequence
+from itertools import groupby
+
+import nbformat
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+from mlckit.files import course_folder, write_atomically
+from mlckit.grading.catalogue import Source, in_course_order
+
+_INTRODUCTION = """\
+# Exercises for [{chapter}](../notebooks/{chapter}.ipynb)
+
+Each answer is a function. Keep its name and its parameters, since that is how the grader finds it.
+
+1. Replace the `TODO`, and run the cell.
+2. Run the check below it. It tries your answer, and says what is wrong if anything is.
+3. If you are stuck, run `ex.hint()` in a new cell. Each call gives one more hint."""
+
+
+def chapter_notebook(sources: Sequence[Source], file: str = "starter.py") -> str:
+    """`file` says which of each exercise's answers goes into the notebook."""
+    imports, cells = {"import mlckit as mk"}, []
+    for number, source in enumerate(sources, 1):
+        spec, (needs, code) = source.spec, _imports_and_code(source.text(file))
+        imports |= needs
+        heading = f"## {number}. {spec.title} ({spec.points} points)"
+        cells += [
+            new_markdown_cell(f"{heading}\n\n{spec.statement.strip()}"),
+            new_code_cell(code),
+            new_code_cell(f'ex = mk.exercise("{source.id}")\nex.check({source.id})'),
+        ]
+    ordered = sorted(imports, key=lambda line: (line.startswith("from"), line))
+    cells = [
+        new_markdown_cell(_INTRODUCTION.format(chapter=sources[0].chapter)),
+        new_code_cell("\n".join(ordered)),
+        *cells,
+        new_markdown_cell("## Your progress"),
+        new_code_cell("mk.progress()"),
+    ]
+    for number, cell in enumerate(cells):
+        cell.id = f"cell-{number}"  # random ids would make every rebuild look like a change
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    return str(nbformat.writes(new_notebook(cells=cells, metadata={"kernelspec": kernel}))) + "\n"
+
+
+def _imports_and_code(text: str) -> tuple[set[str], str]:
+    imports = [
+        node for node in ast.parse(text).body if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
+    taken = {line for node in imports for line in range(node.lineno, (node.end_lineno or 0) + 1)}
+    rest = (line for number, line in enumerate(text.splitlines(), 1) if number not in taken)
+    return set(map(ast.unparse, imports)), "\n".join(rest).strip()
+
+
+def chapters() -> dict[str, list[Source]]:
+    return {name: list(group) for name, group in groupby(in_course_order(), lambda s: s.chapter)}
+
+
+if __name__ == "__main__":
+    for name, group in chapters().items():
+        write_atomically(
+            course_folder("exercises") / f"{name}.ipynb", chapter_notebook(group).encode()
+        )

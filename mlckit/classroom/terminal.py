@@ -1,0 +1,34 @@
+"""Prints results in a terminal. Names and messages go in as Text, so none is read as markup."""
+
+import re
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+_STYLES = {"passed": "green", "ok": "green", "partial": "yellow", "failed": "red", "FAIL": "red"}
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(value: object) -> Text:
+    """A student's text must not drive the instructor's terminal."""
+    return Text(_CONTROL.sub("?", str(value)), style=_STYLES.get(str(value), ""))
+
+
+def say(*parts: object, error: bool = False, indent: int = 0) -> None:
+    text = Text(" ").join(map(plain, parts))
+    console = Console(stderr=error)
+    console.print(
+        Padding(text, (0, 0, 0, indent), expand=False) if indent else text, soft_wrap=not indent
+    )
+
+
+def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    grid = Table(box=None, pad_edge=False)
+    for heading in headings:
+        grid.add_column(heading, overflow="fold")
+    for row in rows:
+        grid.add_row(*map(plain, row))
+    Console().print(grid)

@@ -1,0 +1,114 @@
+"""Finds exercises: a folder `<id>/` holds exercise.py, starter.py, solution.py and wrong/."""
+
+import ast
+import hashlib
+import sys
+import tokenize
+from collections.abc import Callable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mlckit.files import course_folder
+from mlckit.grading.spec import Spec
+
+Answer = Callable[..., Any]
+
+
+class ExerciseError(ValueError):
+    """An exercise cannot be found or loaded."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """One exercise's folder. Its parent folder names the chapter."""
+
+    folder: Path
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    @property
+    def chapter(self) -> str:
+        return self.folder.parent.name
+
+    @property
+    def built_in(self) -> bool:
+        return self.folder.is_relative_to(course_folder("exercises"))
+
+    @cached_property
+    def spec(self) -> Spec:
+        spec = self._value("exercise.py", "SPEC")
+        if not isinstance(spec, Spec):
+            raise ExerciseError(f"SPEC in {self.folder / 'exercise.py'} must be a Spec.")
+        return spec
+
+    def answer(self, file: str) -> Answer:
+        answer: Answer = self._value(file, self.id)
+        return answer
+
+    def text(self, file: str) -> str:
+        try:
+            with tokenize.open(self.folder / file) as stream:
+                return stream.read()
+        except (OSError, SyntaxError, UnicodeError) as error:
+            raise ExerciseError(f"Cannot read {self.folder / file}: {error}") from error
+
+    @cached_property
+    def starter_fingerprint(self) -> str | None:
+        return fingerprint(self.text("starter.py"), self.id)
+
+    def _value(self, file: str, name: str) -> Any:
+        path, text = self.folder / file, self.text(file)
+        # TVMScript finds a function's text through its module.
+        module = ModuleType(f"mlckit_exercise_{hashlib.sha1(bytes(path)).hexdigest()}")
+        module.__file__ = str(path)
+        sys.modules[module.__name__] = module
+        try:
+            exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+        except Exception as error:
+            raise ExerciseError(f"{path} fails to load: {type(error).__name__}: {error}") from error
+        if not hasattr(module, name):
+            raise ExerciseError(f"{path} does not define {name}.")
+        return getattr(module, name)
+
+
+def fingerprint(code: str, name: str) -> str | None:
+    """A function's code, apart from its comments and layout."""
+    functions = [node for node in ast.parse(code).body if isinstance(node, ast.FunctionDef)]
+    return next((ast.dump(node) for node in functions if node.name == name), None)
+
+
+def sources(folder: str | Path | None = None) -> dict[str, Source]:
+    """The exercises in a folder, by id, in no particular order. The default is the course's own."""
+    root = course_folder("exercises") if folder is None else Path(folder).expanduser().resolve()
+    if not root.is_dir():
+        raise ExerciseError(f"{root} is not a folder.")
+    found: dict[str, Source] = {}
+    for pattern in ("exercise.py", "*/exercise.py", "*/*/exercise.py"):
+        for source in (Source(path.parent) for path in sorted(root.glob(pattern))):
+            if source.id.startswith("."):  # JupyterLab's checkpoint copies
+                continue
+            if source.id in found:
+                raise ExerciseError(f"Two exercises in {root} are called {source.id}.")
+            found[source.id] = source
+    if not found:
+        raise ExerciseError(f"{root} has no exercises. Each is a folder with an exercise.py.")
+    return found
+
+
+def in_course_order(folder: str | Path | None = None) -> list[Source]:
+    return sorted(sources(folder).values(), key=lambda s: (s.chapter, s.spec.order, s.id))
+
+
+def find(exercise_id: str, folder: str | Path | None = None) -> Source:
+    known = sources(folder)
+    if exercise_id not in known:
+        close = get_close_matches(str(exercise_id), known, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else "`mlckit list` shows them all."
+        raise ExerciseError(f"There is no exercise {exercise_id!r}. {hint}")
+    return known[exercise_id]

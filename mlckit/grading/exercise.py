@@ -1,0 +1,120 @@
+"""`mk.exercise`: one exercise, as a student uses it in a notebook."""
+
+import signal
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mlckit.checks.limits import TIMEOUT_SECONDS
+from mlckit.display import Displayed
+from mlckit.grading import progress
+from mlckit.grading.answers import Reply, Request, ask, timed_out
+from mlckit.grading.cases import questions
+from mlckit.grading.catalogue import Answer, Source, find
+from mlckit.grading.rubric import Grade, grade
+from mlckit.runtime.targets import resolve
+
+_hints_shown: Counter[Path] = Counter()  # kept here so that a fresh `mk.exercise(...)` carries on
+
+
+@dataclass(frozen=True, repr=False)
+class Hints(Displayed):
+    shown: tuple[str, ...]
+    total: int
+
+
+class Exercise(Displayed):
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.id, self.chapter = source.id, source.chapter
+        self.title, self.points = source.spec.title, source.spec.points
+        self.statement = source.spec.statement.strip()
+
+    def check(
+        self, answer: Answer, target: Any = None, *, timeout: float = TIMEOUT_SECONDS
+    ) -> Grade:
+        """Grade an answer, and keep the result if it is your best so far."""
+        result = grade_answer(self.source, answer, target, timeout)
+        file = getattr(getattr(answer, "__code__", None), "co_filename", "")
+        if result.status != "missing" and Path(file) != self.source.folder / "solution.py":
+            progress.record(self.source, result)
+        return result
+
+    def hint(self) -> Hints:
+        """One more hint at each call."""
+        hints = self.source.spec.hints
+        _hints_shown[self.source.folder] += 1
+        return Hints(tuple(hints[: _hints_shown[self.source.folder]]), len(hints))
+
+    @cached_property
+    def solution(self) -> Answer:
+        """An answer that passes. `print(exercise.solution_source)` shows its code."""
+        return self.source.answer("solution.py")
+
+    @property
+    def solution_source(self) -> str:
+        return self.source.text("solution.py")
+
+    @property
+    def program(self) -> Any:
+        """The program that the answer is given to transform, for you to experiment on."""
+        spec = self.source.spec
+        if spec.start is None:
+            raise AttributeError(f"{self.id} has no starting program: the answer makes its own.")
+        return spec.start(**spec.cases[0])
+
+
+def exercise(id: str, source: str | Path | None = None) -> Exercise:
+    """An exercise of the course, or of an instructor's own folder `source`."""
+    return Exercise(find(id, source))
+
+
+def grade_answer(
+    source: Source, answer: Answer, target: Any = None, timeout: float = TIMEOUT_SECONDS
+) -> Grade:
+    """The answer's Python runs in this process. The programs that it makes run in the worker."""
+    where, asked = resolve("cpu" if target is None else target), questions(source, seed=0)
+    replies: list[Reply] = []
+    for question in asked:
+        hung = replies and replies[-1] == timed_out(source.id, timeout)
+        replies.append(replies[-1] if hung else _ask_in_time(answer, question.request, timeout))
+    return grade(asked, replies, where, timeout)
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, so that neither the answer nor TVM's parser swallows it."""
+
+
+def _ask_in_time(answer: Answer, request: Request, seconds: float) -> Reply:
+    try:
+        with _alarm(seconds):
+            return ask(answer, request)
+    except _OutOfTime:
+        return timed_out(request["id"], seconds)
+
+
+@contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    """Where there are no alarms, the student stops an endless loop with Jupyter's own button."""
+    if (
+        not hasattr(signal, "setitimer")
+        or threading.current_thread() is not threading.main_thread()
+    ):
+        yield
+        return
+
+    def ring(*_: object) -> None:
+        raise _OutOfTime
+
+    handler = signal.signal(signal.SIGALRM, ring)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, handler)

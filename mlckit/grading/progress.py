@@ -1,0 +1,96 @@
+"""Each exercise's best score, in a file of its own, so that two notebooks never collide."""
+
+import json
+import os
+import warnings
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import get_args
+
+import platformdirs
+
+from mlckit.display import Displayed
+from mlckit.files import STATE_FOLDER, write_atomically
+from mlckit.grading.catalogue import Source, in_course_order
+from mlckit.grading.rubric import Grade, Status
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    chapter: str
+    title: str
+    status: Status  # "missing" until a first attempt
+    score: float
+    max_score: float
+
+
+@dataclass(frozen=True, repr=False)
+class Progress(Displayed):
+    entries: tuple[Entry, ...]
+
+    @property
+    def passed(self) -> list[str]:
+        return [entry.id for entry in self.entries if entry.status == "passed"]
+
+
+def progress_folder() -> Path:
+    """In the course folder that we are working in, or else with the user's application data."""
+    if home := os.environ.get("MLCKIT_HOME"):
+        return Path(home) / "progress"
+    here = Path.cwd()
+    states = (folder / STATE_FOLDER for folder in (here, *here.parents))
+    return (
+        next((s for s in states if s.is_dir()), platformdirs.user_data_path("mlckit")) / "progress"
+    )
+
+
+def _file(source: Source) -> Path:
+    name = source.id if source.built_in else f"{source.chapter}.{source.id}"
+    return progress_folder() / f"{name}.json"
+
+
+def _read(path: Path) -> Entry:
+    data = json.loads(path.read_bytes())
+    if data["format"] != FORMAT:
+        raise NotImplementedError(f"it has format {data['format']}, from a newer mlckit")
+    entry = Entry(**{field.name: data[field.name] for field in fields(Entry)})
+    if entry.status not in get_args(Status) or not 0 <= entry.score <= entry.max_score:
+        raise ValueError("its status or its score makes no sense")
+    return entry
+
+
+def record(source: Source, grade: Grade) -> None:
+    """Keep the best attempt. A failure to save is a warning: the grade matters more."""
+    path = _file(source)
+    try:
+        try:
+            best = _read(path)
+            if (best.status == "passed", best.score) >= (grade.ok, grade.score):
+                return
+        except FileNotFoundError:
+            pass
+        except (ValueError, KeyError, TypeError):
+            path.replace(path.with_suffix(".damaged"))
+        entry = Entry(
+            source.id, source.chapter, source.spec.title, grade.status, grade.score, grade.max_score
+        )
+        write_atomically(path, json.dumps({"format": FORMAT, **vars(entry)}, indent=1).encode())
+    except (OSError, NotImplementedError) as error:
+        warnings.warn(f"Your progress was not saved to {path}: {error}", stacklevel=3)
+
+
+def progress() -> Progress:
+    """The best score on each of the course's exercises, and on any others that you have tried."""
+    entries = {
+        _file(s): Entry(s.id, s.chapter, s.spec.title, "missing", 0, s.spec.points)
+        for s in in_course_order()
+    }
+    for path in sorted(progress_folder().glob("*.json")):
+        try:
+            entries[path] = _read(path)
+        except (OSError, ValueError, KeyError, TypeError, NotImplementedError) as error:
+            warnings.warn(f"Skipped the progress file {path}: {error!r}", stacklevel=2)
+    return Progress(tuple(entries.values()))

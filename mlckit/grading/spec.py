@@ -1,0 +1,69 @@
+"""What an author writes in `exercise.py`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from mlckit.ir.program import Program
+from mlckit.ir.records import Nest
+
+FORMAT = 1
+
+Kind = Literal["program", "schedule", "numpy", "module"]
+Case = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What an answer produced for one case, as a requirement sees it."""
+
+    case: Case
+    nest: Nest  # has no rows for a NumPy answer
+    made_by_te: bool = False
+    element_reads: int = 0  # single elements that a NumPy answer read from its inputs
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """`test` returns None when the requirement is met, and otherwise says what is missing.
+
+    One worth 0 points is a condition: the answer earns nothing until it is met.
+    """
+
+    title: str
+    points: int
+    test: Callable[[Work], str | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    format: int
+    kind: Kind
+    title: str
+    statement: str  # Markdown
+    hints: Sequence[str]  # from a nudge to nearly the answer
+    reference: Callable[..., Any]
+    cases: Sequence[Case] = ({},)  # keyword arguments for `inputs` and `start`
+    inputs: Callable[..., Sequence[Sequence[int]]] | None = None  # the input shapes of a case
+    start: Callable[..., Program] | None = None  # what a schedule or module answer is given
+    dtype: str = "float32"
+    order: int = 0
+    value_points: int = 0
+    declaration_points: int = 0
+    requirements: Sequence[Requirement] = ()
+
+    def __post_init__(self) -> None:
+        if self.format != FORMAT:
+            raise ValueError(f"This mlckit reads exercise format {FORMAT}, not {self.format!r}.")
+        if self.kind not in get_args(Kind):
+            raise ValueError(f"kind must be one of {get_args(Kind)}, not {self.kind!r}.")
+        needed = "start" if self.kind in ("schedule", "module") else "inputs"
+        if getattr(self, needed) is None:
+            raise ValueError(f"A {self.kind} exercise needs {needed}=.")
+        if not self.cases or self.points <= 0:
+            raise ValueError("An exercise needs at least one case, and some points.")
+
+    @property
+    def points(self) -> int:
+        required = sum(requirement.points for requirement in self.requirements)
+        return self.value_points + self.declaration_points + required

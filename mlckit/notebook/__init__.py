@@ -1,0 +1,1 @@
+"""The `mk.*` calls, with their pictures attached."""

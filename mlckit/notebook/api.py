@@ -1,0 +1,42 @@
+"""The public calls."""
+
+from typing import Any
+
+import mlckit.views  # noqa: F401 (importing it registers the pictures)
+from mlckit.checks.bench import bench
+from mlckit.checks.check import check
+from mlckit.checks.kernel import KernelError, build
+from mlckit.grading.exercise import exercise
+from mlckit.grading.progress import progress
+from mlckit.ir.program import Program, as_module, pick_function
+from mlckit.ir.recording import Schedule
+from mlckit.ir.records import Listing
+from mlckit.ir.steps import current_listing, listing
+from mlckit.ir.steps import read_steps as steps
+
+__all__ = [
+    "KernelError",
+    "bench",
+    "build",
+    "check",
+    "exercise",
+    "progress",
+    "schedule",
+    "show",
+    "steps",
+]
+
+
+def show(program: Program, *, func: str | None = None) -> Listing:
+    """A program's loop nest. `func` picks one function of a module."""
+    return (
+        current_listing(program, func) if isinstance(program, Schedule) else listing(program, func)
+    )
+
+
+def schedule(program: Program, *, func: str | None = None, **options: Any) -> Schedule:
+    """A real `tvm.s_tir.Schedule` that remembers its start. `options` go to TVM."""
+    sch = Schedule(as_module(program), **options)
+    if func is not None or getattr(program, "func_working_on", None) is not None:
+        sch.work_on(pick_function(program, func)[1])
+    return sch

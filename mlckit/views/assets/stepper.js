@@ -1,0 +1,56 @@
+// Turns each list of steps on the page into a stepper. Safe to run again: a live one is skipped.
+for (const root of document.querySelectorAll(".mk-stepper:not(.mk-live)")) {
+  const steps = [...root.querySelectorAll(":scope > .mk-step")];
+  const last = steps.length - 1;
+  let current = Math.max(0, steps.findIndex((step) => step.open));
+
+  const add = (parent, tag, properties) =>
+    parent.appendChild(Object.assign(document.createElement(tag), properties));
+  const button = (parent, textContent, onclick, more) =>
+    add(parent, "button", { type: "button", textContent, onclick, ...more });
+
+  const bar = add(root, "div", { className: "mk-bar" });
+  const controls = add(bar, "div");
+  const hidden = last === 0;
+  const back = button(controls, "←", () => go(current - 1), { ariaLabel: "Previous step", hidden });
+  const next = button(controls, "→", () => go(current + 1), { ariaLabel: "Next step", hidden });
+  const slider = add(controls, "input", { type: "range", min: 0, max: last, ariaLabel: "Step", hidden });
+  slider.oninput = () => go(slider.valueAsNumber);
+  const count = add(controls, "span", { className: "mk-count", ariaLive: "polite" });
+  const toggle = button(controls, "TVMScript diff", () => {
+    toggle.ariaPressed = root.classList.toggle("mk-as-script");
+  }, { ariaPressed: "false" });
+
+  const titles = steps.map((step) => step.querySelector("summary").textContent);
+  const trail = add(bar, "div", { className: "mk-trail", hidden });
+  const stops = titles.map((title, index) => button(trail, title, () => go(index), { tabIndex: -1 }));
+
+  function go(index) {
+    current = Math.min(last, Math.max(0, index));
+    steps.forEach((step, i) => {
+      step.open = i === current;
+      stops[i].ariaCurrent = i === current;
+    });
+    slider.value = current;
+    slider.ariaValueText = titles[current];
+    back.ariaDisabled = current === 0;
+    next.ariaDisabled = current === last;
+    count.textContent = `Step ${parseInt(titles[current])}` + (hidden ? "" : ` of ${parseInt(titles[last])}`);
+  }
+
+  root.addEventListener("keydown", (event) => {
+    const target = { ArrowLeft: current - 1, ArrowRight: current + 1, Home: 0, End: last }[event.key];
+    if (target === undefined || event.altKey || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    event.stopPropagation();
+    go(target);
+  });
+  root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys for itself
+  root.tabIndex = 0;
+  root.role = "group";
+  root.ariaLabel = "Schedule steps. The left and right arrow keys move through them.";
+  for (const diff of root.querySelectorAll(".mk-diff")) diff.open = true;
+  root.prepend(bar);
+  root.classList.add("mk-live");
+  go(current);
+}

@@ -1,0 +1,90 @@
+"""An exercise, its hints, its grade, and a student's progress."""
+
+from itertools import groupby
+
+from markdown_it import MarkdownIt
+from markupsafe import Markup
+
+from mlckit import display
+from mlckit.grading.exercise import Exercise, Hints
+from mlckit.grading.progress import Progress
+from mlckit.grading.rubric import Grade, Part, tidy
+from mlckit.views.page import render
+from mlckit.views.reports import findings_text
+
+_GLYPHS = {"passed": "✓", "partial": "◐", "failed": "✗", "missing": "○"}
+_HEADLINES = {
+    "passed": "Passed",
+    "partial": "Partly right",
+    "failed": "Not right yet",
+    "missing": "To do",
+}
+_LAST_HINT = "That was the last hint. To read a solution, print this exercise's `.solution_source`."
+
+
+def _markdown(text: str) -> Markup:
+    return Markup(MarkdownIt("js-default").render(text))  # this preset escapes raw HTML
+
+
+def _status(part: Part) -> str:
+    return {True: "passed", False: "failed", None: "missing"}[part.met]
+
+
+def _marks(part: Part) -> str:
+    return f"{tidy(part.score)}/{tidy(part.max_score)}" if part.max_score else "required"
+
+
+@display.html.register
+def _exercise_html(exercise: Exercise) -> str:
+    return render("exercise.html", exercise=exercise, statement=_markdown(exercise.statement))
+
+
+@display.text.register
+def _exercise_text(exercise: Exercise) -> str:
+    return f"{exercise.id}: {exercise.title} ({exercise.points} points)\n\n{exercise.statement}"
+
+
+@display.text.register
+def _hints_text(hints: Hints) -> str:
+    lines = [f"Hint {n} of {hints.total}: {hint}" for n, hint in enumerate(hints.shown, 1)]
+    return "\n\n".join(lines + [_LAST_HINT] * (len(lines) == hints.total))
+
+
+@display.html.register
+def _hints_html(hints: Hints) -> str:
+    return render("prose.html", prose=_markdown(_hints_text(hints)))
+
+
+@display.html.register
+def _grade_html(grade: Grade) -> str:
+    parts = [(_status(part), part.title, _marks(part)) for part in grade.parts]
+    return render(
+        "grade.html", grade=grade, parts=parts, glyphs=_GLYPHS, headline=_HEADLINES[grade.status]
+    )
+
+
+@display.text.register
+def _grade_text(grade: Grade) -> str:
+    lines = [f"{grade.id}: {grade.status}, {grade.score}/{grade.max_score} on {grade.ran_on}"]
+    lines += [f"  {_GLYPHS[_status(part)]} {part.title} ({_marks(part)})" for part in grade.parts]
+    return "\n".join([*lines, *filter(None, [grade.message]), *findings_text(grade.findings)])
+
+
+def _summary(progress: Progress) -> str:
+    score = tidy(sum(entry.score for entry in progress.entries))
+    most = tidy(sum(entry.max_score for entry in progress.entries))
+    return (
+        f"{len(progress.passed)} of {len(progress.entries)} exercises passed, {score}/{most} points"
+    )
+
+
+@display.html.register
+def _progress_html(progress: Progress) -> str:
+    chapters = groupby(progress.entries, lambda entry: entry.chapter)
+    return render("progress.html", chapters=chapters, summary=_summary(progress), glyphs=_GLYPHS)
+
+
+@display.text.register
+def _progress_text(progress: Progress) -> str:
+    lines = (f"  {_GLYPHS[e.status]} {e.id} ({e.score}/{e.max_score})" for e in progress.entries)
+    return "\n".join([_summary(progress), *lines])

@@ -1,0 +1,49 @@
+"""The report of `mk.check`, and the kernel of `mk.build`."""
+
+from collections.abc import Iterable
+
+from mlckit import display
+from mlckit.checks.kernel import Kernel
+from mlckit.report import Finding, Report
+from mlckit.views.page import render
+
+
+def findings_text(findings: Iterable[Finding]) -> list[str]:
+    lines = []
+    for finding in findings:
+        lines.append(repr(finding))
+        if finding.map and len(finding.map.rows) <= 16:
+            indent = " " * (len(finding.kind) + 2)
+            lines += [indent + row.replace("x", "×") for row in finding.map.rows]
+    return lines
+
+
+def _headline(report: Report) -> str:
+    if not report.ok:
+        return "Failed"
+    return "Passed, with warnings" if report.findings else "Passed"
+
+
+@display.html.register
+def _report_html(report: Report) -> str:
+    step = report.guilty_step and display.html(report.guilty_step)
+    return render("report.html", report=report, headline=_headline(report), step=step)
+
+
+@display.text.register
+def _report_text(report: Report) -> str:
+    lines = [f"{_headline(report)} on {report.ran_on}.", *findings_text(report.findings)]
+    step = [repr(report.guilty_step)] if report.guilty_step else []
+    return "\n".join([*lines, *report.notes, *step])
+
+
+@display.text.register
+def _kernel_text(kernel: Kernel) -> str:
+    inputs, outputs = kernel.params[: kernel.input_count], kernel.params[kernel.input_count :]
+    signature = f"({', '.join(map(str, inputs))}) -> {', '.join(map(str, outputs))}"
+    return f"kernel {kernel.name}{signature} on {kernel.ran_on}"
+
+
+@display.html.register
+def _kernel_html(kernel: Kernel) -> str:
+    return render("kernel.html", kernel=kernel)

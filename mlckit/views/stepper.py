@@ -1,0 +1,80 @@
+"""The listing of `mk.show` and the stepper of `mk.steps`."""
+
+from dataclasses import replace
+from difflib import unified_diff
+
+from mlckit import display
+from mlckit.ir.changes import Mark
+from mlckit.ir.recording import Schedule
+from mlckit.ir.records import Axis, Listing, Statement
+from mlckit.ir.steps import Step, Steps, read_steps
+from mlckit.views.nest import nest_html, nest_text
+from mlckit.views.page import render
+
+
+@display.html.register
+def _listing_html(listing: Listing) -> str:
+    return render("listing.html", listing=listing, nest_html=nest_html)
+
+
+@display.text.register
+def _listing_text(listing: Listing) -> str:
+    return "\n\n".join(f"function {nest.name}\n{nest_text(nest)}" for nest in listing.nests)
+
+
+@display.html.register
+def _steps_html(steps: Steps) -> str:
+    if not steps:
+        return _listing_html(steps.start)
+    return _stepper(steps.steps, steps.opens_at, named=len(steps.start.nests) > 1)
+
+
+@display.text.register
+def _steps_text(steps: Steps) -> str:
+    lines = [f"{step.number}. {step.call}\n   {step.sentence}" for step in steps]
+    return "\n".join(lines) or "No steps yet."
+
+
+@display.html.register
+def _step_html(step: Step) -> str:
+    return _stepper((step,), 0, named=False)
+
+
+@display.text.register
+def _step_text(step: Step) -> str:
+    change = step.change
+    before, after = (nest_text(nest, _marks(step)) for nest in (change.before, change.after))
+    return f"{step.number}. {step.call}\n   {step.sentence}\nbefore\n{before}\nafter\n{after}"
+
+
+@display.html.register
+def _schedule_html(sch: Schedule) -> str:
+    steps = read_steps(sch)
+    return _steps_html(replace(steps, opens_at=len(steps) - 1))
+
+
+@display.text.register
+def _schedule_text(sch: Schedule) -> str:
+    steps = read_steps(sch)
+    return _step_text(steps[-1]) if steps else _listing_text(steps.start)
+
+
+def _stepper(steps: tuple[Step, ...], opens_at: int, named: bool) -> str:
+    helpers = {"nest_html": nest_html, "marks": _marks, "script_diff": _script_diff}
+    return render("stepper.html", steps=steps, opens_at=opens_at, named=named, **helpers)
+
+
+def _marks(step: Step) -> dict[str, Mark]:
+    """The lines of a block that came or went as a whole need no marks of their own."""
+    marks = step.change.marks
+    nests = (step.change.before, step.change.after)
+    whole = tuple(f"{b.id} " for n in nests for b in n.blocks if marks.get(b.id) in ("new", "gone"))
+    lines = (row for nest in nests for row in nest.rows if isinstance(row, Axis | Statement))
+    implied = {row.id for row in lines if row.id.startswith(whole)}
+    return {row_id: mark for row_id, mark in marks.items() if row_id not in implied}
+
+
+def _script_diff(step: Step) -> list[str]:
+    before, after = (script.splitlines() for script in step.scripts)
+    lines = list(unified_diff(before, after, lineterm="", n=3))[3:]
+    return ["  …" if line.startswith("@@") else line for line in lines]

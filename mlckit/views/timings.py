@@ -1,0 +1,101 @@
+"""The table and chart of `mk.bench`."""
+
+import base64
+import io
+import warnings
+from typing import TYPE_CHECKING
+
+from mlckit import display
+from mlckit.runtime.timing import Timings
+from mlckit.views.page import render
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_HEADINGS = ("", "median", "spread", "GFLOP/s", "speed-up")
+_INK, _BAR = "#7d8596", "#5b7be0"  # both read well on light and on dark pages
+
+
+def unit_for(seconds: float) -> tuple[float, str]:
+    units = ((1.0, "s"), (1e-3, "ms"), (1e-6, "µs"))
+    return next((unit for unit in units if seconds >= unit[0]), (1e-9, "ns"))
+
+
+def _figures(number: float) -> str:
+    return f"{number:.3g}" if number < 100 else f"{number:,.0f}"
+
+
+def duration(seconds: float) -> str:
+    size, name = unit_for(seconds)
+    return f"{_figures(seconds / size)} {name}"
+
+
+def _rows(timings: Timings) -> list[tuple[str, ...]]:
+    first = timings.timings[0].median
+    return [
+        (
+            timing.label,
+            duration(timing.median),
+            f"{timing.spread:.0%}",
+            _figures(timing.gflops) if timing.gflops else "–",
+            f"{_figures(first / timing.median)}×",
+        )
+        for timing in timings
+    ]
+
+
+@display.chart.register(Timings)
+def _chart(timings: Timings) -> "Figure":
+    from matplotlib.figure import Figure  # half a second, which most cells never need
+
+    size, unit = unit_for(max(timing.median for timing in timings))
+    figure = Figure(figsize=(7, 0.75 + 0.36 * len(timings)), layout="constrained")
+    axes = figure.subplots()
+    for row, timing in enumerate(timings):
+        low, middle, high = min(timing.samples), timing.median, max(timing.samples)
+        whisker = [[(middle - low) / size], [(high - middle) / size]]
+        axes.barh(row, middle / size, 0.6, xerr=whisker, color=_BAR, ecolor=_INK, capsize=3)
+        axes.annotate(
+            duration(middle),
+            (high / size, row),
+            (6, 0),
+            textcoords="offset points",
+            va="center",
+            color=_INK,
+        )
+    axes.set_yticks(range(len(timings)), [t.label[:40] for t in timings], parse_math=False)
+    axes.set_xlabel(f"{unit} a call (shorter is faster)", color=_INK)
+    axes.margins(x=0.14)
+    axes.invert_yaxis()
+    axes.tick_params(colors=_INK, left=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(_INK)
+    return figure
+
+
+def _as_image(figure: "Figure") -> str:
+    from matplotlib import rc_context
+
+    stream = io.BytesIO()
+    # The browser draws the text, so a glyph that matplotlib's font lacks is no loss.
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(stream, format="svg", transparent=True, metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()
+
+
+@display.html.register
+def _timings_html(timings: Timings) -> str:
+    image = _as_image(_chart(timings))
+    return render(
+        "timings.html", timings=timings, headings=_HEADINGS, rows=_rows(timings), image=image
+    )
+
+
+@display.text.register
+def _timings_text(timings: Timings) -> str:
+    rows = [(f"on {timings.ran_on}", *_HEADINGS[1:]), *_rows(timings)]
+    width = max(len(row[0]) for row in rows)
+    return "\n".join(
+        row[0].ljust(width) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows
+    )
