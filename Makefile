@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+LESSONS := notebooks/01_primitive_tensor_function.ipynb notebooks/02_tensorir.ipynb
+NBVAL := --nbval-lax --nbval-current-env
+
+.PHONY: lab test test-slow lint bench exercises
+
+lab: $(VENV)/.test  ## open the course; DIR=... chooses your folder, and ARGS=... go to JupyterLab
+	$(BIN)/mlckit lab $(if $(DIR),"$(DIR)") $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadscope -m "not slow" $(NBVAL) tests $(LESSONS)
+
+test-slow: $(VENV)/.dev  ## the other notebooks, the browser, and fresh installs
+	$(BIN)/pytest -m slow tests
+	$(BIN)/pytest $(NBVAL) $(addprefix --ignore ,$(LESSONS)) notebooks exercises/*.ipynb
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.test
+	$(BIN)/python benchmarks/run.py
+
+exercises: $(VENV)/.test  ## remake exercises/*.ipynb from the exercises' folders
+	$(BIN)/python -m mlckit.classroom.handout
+
+# One stamp for each extra: .test and .dev
+$(VENV)/.%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --editable ".[$*]"
+	touch $@

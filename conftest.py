@@ -1,0 +1,6 @@
+import os
+import tempfile
+
+# Neither the tests nor the notebooks that they run may touch a real student's progress.
+_home = tempfile.TemporaryDirectory(prefix="mlckit-tests-")
+os.environ["MLCKIT_HOME"] = _home.name
