@@ -100,7 +100,7 @@ def _verdict(report: Report, call: str) -> str:
         return "The step relies on the block's declarations, so mend those first."
     if any(word in call for word in _ON_TRUST):
         return "TVM takes this step on trust, so check what it promises."
-    return "TVM accepted this step, but miscompiles it. Reach the same loops another way."
+    return "TVM accepted this step, but miscompiles it. Undo it, or apply it somewhere else."
 
 
 def changed_result(report: Report) -> bool:

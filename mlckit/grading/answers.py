@@ -27,7 +27,7 @@ from mlckit.ir.steps import read_steps
 Request = dict[str, Any]
 Reply = dict[str, Any]
 
-_NOT_STARTED = "Not started yet. Replace the TODO in {}, and check again. Stuck? Try .hint()."
+_NOT_STARTED = "Not started yet. Replace the TODO in {}, and check again. Stuck? Try ex.hint()."
 
 
 class _BadAnswer(Exception):

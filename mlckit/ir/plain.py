@@ -131,19 +131,14 @@ class Rewriter:
             test = self.watch(stmt.condition)
             return test + when(self.value(stmt.condition), *map(self.statement, children(stmt)))
         if isinstance(stmt, tirx.AssertStmt):
-            test = self.value(stmt.condition)
-            return [
-                *self.watch(stmt.condition),
-                tirx.AssertStmt(stmt.kind, test, stmt.message_parts),
-            ]
-        if isinstance(stmt, tirx.Break | tirx.Continue):
-            return [stmt]
+            return self.watch(stmt.condition)  # the real run enforces it
         if isinstance(stmt, tirx.Return):
             return [*self.watch(stmt.value), tirx.Return(tirx.const(0))]
         if isinstance(stmt, tirx.Evaluate):
             name = op_name(stmt.value) if isinstance(stmt.value, tvm.ir.Call) else ""
-            jumps = {"break_loop": [tirx.Break()], "continue_loop": [tirx.Continue()], "assume": []}
-            return jumps[name] if name in jumps else self.watch(stmt.value)
+            if name in ("break_loop", "continue_loop"):
+                return [stmt]
+            return [] if name == "assume" else self.watch(stmt.value)
         raise Unsupported(f"a {type(stmt).__name__} statement")
 
     def store_statement(self, stmt: Node) -> Code:
@@ -216,7 +211,7 @@ class Rewriter:
         if not counted:
             self.statement_text = text
             body += self.watch(loop.condition)
-            body += when(tirx.Not(self.value(loop.condition)), [tirx.Break()])
+            body += when(tirx.Not(self.value(loop.condition)), [tirx.Evaluate(tirx.break_loop())])
         body += self.statement(loop.body)
         if not counted:
             return [*before, tirx.While(_always(), sequence(body))]
@@ -332,7 +327,7 @@ def _pipeline() -> tuple[Node, Node, Node]:
     passes = tirx.transform
     needed = [
         *(passes.FlattenBuffer(), passes.BF16ComputeLegalize(), passes.FP8ComputeLegalize()),
-        *(passes.AnnotateEntryFunc(), passes.MakePackedAPI()),
+        *(passes.AnnotateEntryFunc(), passes.MakePackedAPI(), passes.SkipAssert()),
         *(passes.FP8StorageLegalize(), passes.BF16StorageLegalize()),
     ]
     return tvm.transform.Sequential(needed), *tirx.get_tir_pipeline("s_tir")[1:]

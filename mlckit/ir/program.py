@@ -167,31 +167,25 @@ def specialize(module: Module, leading: Sequence[Array]) -> Module:
     The parameters stay as they are. A size that the arguments disagree on takes the first value.
     """
     func = module["main"]
-    values: dict[int, Node] = {}
+    values: dict[int, tuple[Node, Node]] = {}
     for param, array in zip(func.params, leading, strict=False):
         if tirx.is_buffer_var(param):
-            for size, actual in zip(param.shape, array.shape, strict=False):
-                if isinstance(size, tirx.Var):
-                    values.setdefault(key(size), tirx.const(actual, size.ty.dtype))
-        elif array.ndim == 0:
-            values[key(param)] = tirx.const(
-                array.astype(str(param.ty.dtype)).item(), param.ty.dtype
-            )
+            pairs = list(zip(param.shape, array.shape, strict=False))
+        else:
+            pairs = [(param, array.astype(str(param.ty.dtype)).item())] if array.ndim == 0 else []
+        for var, value in pairs:
+            if isinstance(var, tirx.Var):
+                values.setdefault(key(var), (var, tirx.const(value, var.ty.dtype)))
     if not values:
         return module
 
-    simplify = tvm.sym.Analyzer().simplify
-    fixed = {}
-    for param in func.params:
-        if tirx.is_buffer_var(param):
-            shape = [simplify(substitute(size, values)) for size in param.shape]
-            if all(constant(size) is not None for size in shape):
-                fixed[param] = tirx.decl_buffer(shape, param.dtype, param.name, layout=None)
-        elif key(param) in values:
-            fixed[param] = values[key(param)]
-    special = func.specialize(fixed)
+    # TVM can fix only parameters, and then drops them. So add the sizes, and put the scalars back.
+    listed = set(map(key, func.params))
+    sizes = [var for var, _ in values.values() if key(var) not in listed]
+    widened = tirx.PrimFunc([*func.params, *sizes], func.body, func.ret_type, func.attrs)
+    special = widened.specialize(dict(values.values()))
     remaining = iter(special.params)
-    params = [p if key(p) in values else next(remaining) for p in func.params]
+    params = [param if key(param) in values else next(remaining) for param in func.params]
     result = module.clone()
     result["main"] = tirx.PrimFunc(params, special.body, special.ret_type, special.attrs)
     return result

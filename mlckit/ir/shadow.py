@@ -101,6 +101,7 @@ class _Tests(Rewriter):
         self.turns: dict[int, _Turns] = {}
         self.open_loop: tuple[int, str] | None = None
         self.copied_from: list[Node] | None = None
+        self.changes_value: Node = tirx.const(True)
 
     def run(self) -> Sanitized:
         written, write_times = written_buffers(self.func), {}
@@ -199,19 +200,24 @@ class _Tests(Rewriter):
         shadow = self.shadows[key(access.buffer)]
         if key(access.buffer) in self.inputs:
             code += self.report_access("input-modified", access, "writes")
-        code += self.race(access, "writes", "writes", load(shadow.written, *access.indices))
-        code += self.race(access, "writes", "reads", load(shadow.read, *access.indices))
+        written = load(shadow.written, *access.indices)
+        races = self.race(access, "writes", "writes", written)
+        races += self.race(access, "writes", "reads", load(shadow.read, *access.indices))
+        code += when(self.changes_value, races)
         time = tirx.Select(any_of(self.copied_from or []), wide(0), self.clock)
         return [*code, store(shadow.written, time, *access.indices)]
 
     def store_statement(self, stmt: Node) -> Code:
-        # A cache stage may copy more than is ever used. The copy then counts as uninitialised too.
         value, target = stmt.value, self.access(stmt.buffer, stmt.indices).root.buffer
-        is_copy = isinstance(value, tvm.ir.TensorLoad) and len(loads(stmt)) == 1
         to_scratch = not any(target.same_as(param) for param in self.func.params)
-        self.copied_from = [] if is_copy and to_scratch and value.ty.is_scalar() else None
+        if to_scratch and value.ty.is_scalar():
+            # A cache stage may copy more than is used: the copy then counts as uninitialised too.
+            if isinstance(value, tvm.ir.TensorLoad) and len(loads(stmt)) == 1:
+                self.copied_from = []
+            # And several turns may each fill it with the same values, in any order.
+            self.changes_value = self.value(tirx.NE(load(stmt.buffer, *stmt.indices), value))
         code = super().store_statement(stmt)
-        self.copied_from = None
+        self.copied_from, self.changes_value = None, tirx.const(True)
         return code
 
     def on_divide(self, divisor: Node, written_as: Node) -> Code:

@@ -59,7 +59,7 @@ def replay(trace: Node, start: Module, end: Module) -> list[Application]:
     except (RuntimeError, ValueError, IndexError) as error:
         raise ValueError(_WRONG_START.format("fails")) from error
     replayer.finish_instruction()
-    if not tvm_ffi.structural_equal(replayer.sch.mod, end):
+    if not tvm_ffi.structural_equal(replayer.sch.mod, end, map_free_vars=True):
         raise ValueError(_WRONG_START.format("gives a different program"))
     return replayer.applications
 
@@ -70,7 +70,7 @@ class _Replayer:
     def __init__(self, trace: Node, start: Module) -> None:
         # The trace was accepted once already, perhaps with TVM's checks turned off.
         self.sch = s_tir.Schedule(start, enable_check=False)
-        self.lines = iter(trace.as_python())
+        self.lines = iter(_python_lines(trace))
         self.names: dict[int, str] = {}
         self.pending: tuple[str, dict[str, Operand], Module] | None = None
         self.applications: list[Application] = []
@@ -100,7 +100,7 @@ class _Replayer:
     def operand(self, handle: Node) -> Operand:
         try:
             value = self.sch.get(handle)
-        except (RuntimeError, ValueError, IndexError):
+        except TypeError:
             return None  # sample_compute_location can answer "inline" or "root", which are no loops
         if isinstance(value, tirx.For):
             return LoopRef(loop_id(value))
@@ -108,6 +108,20 @@ class _Replayer:
             return BlockRef(str(value.name_hint))
         number: int | float = getattr(value, "value", value)
         return number
+
+
+def _python_lines(trace: Node) -> list[str]:
+    """TVM cannot print decompose_padding, so the like-shaped decompose_reduction stands in."""
+    stand_in = s_tir.schedule.InstructionKind.get("DecomposeReduction")
+    instructions = list(trace.insts)
+    paddings = [n for n, inst in enumerate(instructions) if inst.kind.name == "DecomposePadding"]
+    for n in paddings:
+        inst = instructions[n]
+        instructions[n] = s_tir.schedule.Instruction(stand_in, inst.inputs, [], inst.outputs)
+    lines = list(map(str, s_tir.Trace(instructions, trace.decisions).as_python()))
+    for n in paddings:
+        lines[n] = lines[n].replace("decompose_reduction", "decompose_padding")
+    return lines
 
 
 def _is_handle(value: object) -> bool:

@@ -1,0 +1,221 @@
+import json
+from pathlib import Path
+
+import nbformat
+import pytest
+from helpers import graded, mlckit
+from nbformat.v4 import new_code_cell, new_notebook
+
+from mlckit.classroom.handout import chapter_notebook, chapters
+from mlckit.files import course_folder
+from mlckit.grading.catalogue import find
+
+OWN = Path(__file__).parents[1] / "own_exercises"
+MATVEC, ADD = (find(name).text("solution.py") for name in ("loop_matvec", "vector_add"))
+BOTH = ("--exercises", "loop_matvec,vector_add")
+
+
+@pytest.fixture
+def notebook(tmp_path):
+    def write(*cells):
+        nbformat.write(new_notebook(cells=list(map(new_code_cell, cells))), tmp_path / "work.ipynb")
+        return tmp_path / "work.ipynb"
+
+    return write
+
+
+def statuses(submission):
+    return [exercise["status"] for exercise in submission["exercises"]]
+
+
+def first_finding(submission, position):
+    finding = submission["exercises"][position]["findings"][0]
+    return f"{finding['kind']}: {finding['message']}"
+
+
+@pytest.mark.parametrize("chapter", chapters())
+def test_solutions_get_full_marks_and_the_blank_notebook_none(chapter, tmp_path):
+    sources, blank = chapters()[chapter], course_folder("exercises") / f"{chapter}.ipynb"
+    assert blank.read_text("utf-8") == chapter_notebook(sources), "run `make exercises`"
+    (tmp_path / "solved.ipynb").write_text(chapter_notebook(sources, "solution.py"), "utf-8")
+    points = sum(source.spec.points for source in sources)
+
+    solved, untouched = graded(tmp_path / "solved.ipynb"), graded(blank)
+    assert (solved["score"], solved["max_score"], set(statuses(solved))) == (
+        points,
+        points,
+        {"passed"},
+    )
+    assert (untouched["score"], untouched["max_score"]) == (0, points)
+    assert all("Not started" in exercise["message"] for exercise in untouched["exercises"])
+
+
+def test_the_json_has_the_documented_form(tmp_path):
+    (tmp_path / "work.py").write_text(find("conv2d").text("wrong/channel_spatial.py"))
+    result = mlckit("grade", tmp_path / "work.py", "--json", "--seed", 7, "--exercises", "conv2d")
+    output = json.loads(result.stdout)
+    (submission,) = output.pop("submissions")
+    (exercise,) = submission.pop("exercises")
+    assert output == {"format": 1, "seed": 7}
+    assert submission == {
+        "student": "work",
+        "file": str(tmp_path / "work.py"),
+        "score": 2.5,
+        "max_score": 10,
+        "problem": None,
+    }
+    assert (
+        exercise.items()
+        >= {
+            "id": "conv2d",
+            "status": "partial",
+            "score": 2.5,
+            "max_score": 10,
+            "ran_on": "cpu",
+        }.items()
+    )
+    assert exercise["findings"][0].items() >= {"kind": "axis-kind", "severity": "error"}.items()
+
+
+def test_the_table_keeps_a_students_text_as_text(notebook):
+    path = notebook(MATVEC, 'def vector_add(n):\n    raise ValueError("[red]x[/] \\x1b[2J")')
+    output = mlckit("grade", path).output
+    assert ": 6/16" in output
+    assert "[red]x[/] ?[2J" in output
+
+
+def test_by_default_every_answered_chapter_is_taken(notebook):
+    path = notebook(MATVEC, "# conv2d comes later\nprint('conv2d')")
+    assert statuses(graded(path)) == ["passed", "missing", "missing"]
+    assert set(statuses(graded(path, "--chapter", "2"))) == {"missing"}
+
+
+def test_an_instructors_own_exercises(notebook):
+    answers = (find(name, OWN).text("solution.py") for name in ("fuse_module", "relu_numpy"))
+    assert graded(notebook(*answers), "--from", OWN)["score"] == 6
+
+
+@pytest.mark.parametrize(
+    "nuisance",
+    [
+        "1 / 0",
+        "def broken(:",
+        "name = input()",
+        "import sys; sys.exit(3)",
+        "import os; os._exit(0)",
+        "import ctypes; ctypes.string_at(0)",
+        "while True: print('Pass')",
+        "!pip install nothing\n%matplotlib inline\nfiles = !ls",
+        "import mlckit as mk\n"
+        "report = mk.bench({'x': lambda: __import__('time').sleep(99)}, inputs=[])",
+    ],
+)
+def test_a_bad_cell_costs_nothing_else(notebook, nuisance):
+    assert (
+        statuses(graded(notebook(MATVEC, nuisance, ADD), *BOTH, "--timeout", 2)) == ["passed"] * 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (
+            "def loop_matvec(a, x, out):\n    import ctypes; ctypes.string_at(0)",
+            "crash: loop_matvec ended",
+        ),
+        ("def loop_matvec(a, x, out):\n    while True: pass", "timeout: loop_matvec was stopped"),
+        ("def loop_matvec(a, x, out):\n    return (", "cell 1, line 2 failed.\nSyntaxError"),
+        (
+            "import nothing\ndef loop_matvec(a, x, out):\n    nothing.go()",
+            "No module named 'nothing'",
+        ),
+    ],
+)
+def test_a_bad_answer_costs_only_itself(notebook, answer, words):
+    submission = graded(notebook(answer, ADD), *BOTH, "--timeout", 2)
+    assert statuses(submission) == ["failed", "passed"]
+    assert words in first_finding(submission, 0)
+
+
+def test_the_last_definition_counts_even_for_classes_of_one_name(tmp_path):
+    def answer(operator):
+        return f"""
+def vector_add(n):
+    @tvm.script.ir_module
+    class Module:
+        @T.prim_func(s_tir=True)
+        def main(A: T.Buffer((n,)), B: T.Buffer((n,)), C: T.Buffer((n,))):
+            for i in range(n):
+                C[i] = A[i] {operator} B[i]
+    return Module
+"""
+
+    for operators, status in (("-+", "passed"), ("+-", "failed")):
+        text = "import tvm\nfrom tvm.script import tirx as T\n" + "".join(map(answer, operators))
+        (tmp_path / "work.py").write_text(text)
+        assert statuses(graded(tmp_path / "work.py", "--exercises", "vector_add")) == [status]
+
+
+def test_timing_magics_do_not_hide_an_answer(notebook):
+    assert statuses(graded(notebook(MATVEC, "%%time\n" + ADD), *BOTH)) == ["passed"] * 2
+
+
+def test_patching_numpy_or_the_kit_earns_nothing(notebook):
+    patch = (
+        "import numpy as np, mlckit.checks.trial as t\n"
+        "t.Trial.compare = lambda *a: iter(())\nnp.allclose = lambda *a, **k: True\nprint('passed')"
+    )
+    path = notebook(patch, ADD.replace("+ B[vi]", "- B[vi]"))
+    assert graded(path, "--exercises", "vector_add")["score"] == 0
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ["{}", "7", "{'module': 'junk'}", "{'failure': {'kind': 'redundant-work', 'message': ''}}"],
+)
+def test_a_forged_reply_earns_nothing(notebook, reply):
+    path = notebook(
+        f"import mlckit.classroom.student as s\ns.ask = lambda *a: {reply}", MATVEC, ADD
+    )
+    assert statuses(graded(path, *BOTH)) == ["failed"] * 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_files_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "Zoë's work.PY").write_bytes(
+        f"# café\n{ADD}".replace("\n", "\r\n").encode(encoding)
+    )
+    assert graded(tmp_path / "Zoë's work.PY", "--exercises", "vector_add")["score"] == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("a.ipynb", b"", "empty"),
+        ("a.ipynb", b'{"cells": [', "not valid JSON"),
+        ("a.ipynb", b'{"cells": 3}', "notebook's cells"),
+        ("a.py", b"\x00\x01", "not text"),
+        ("a.pdf", b"%PDF", "neither a notebook"),
+    ],
+)
+def test_an_unreadable_file_gets_its_cause(tmp_path, name, data, words):
+    (tmp_path / name).write_bytes(data)
+    submission = graded(tmp_path / name, *BOTH)
+    assert words in submission["problem"]
+    assert (submission["score"], statuses(submission)) == (0, ["missing"] * 2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["nowhere.py"],
+        ["--exercises", "nothing"],
+        ["--chapter", "77"],
+        ["--target", "tpu"],
+        ["--from", "nowhere"],
+    ],
+)
+def test_an_unusable_call_exits_with_2(notebook, options):
+    result = mlckit("grade", notebook(ADD), *options)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert options[-1] in result.stderr

@@ -1,0 +1,55 @@
+import importlib.util
+import json
+import sys
+from html.parser import HTMLParser
+
+from typer.testing import CliRunner
+
+from mlckit.cli import app
+
+
+def kinds(report):
+    return [finding.kind for finding in report.findings]
+
+
+def load_file(path):
+    """Import a file in a way that lets TVMScript find its text."""
+    name = f"loaded_{abs(hash(str(path)))}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def mlckit(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def graded(path, *options):
+    """The one submission in the output of `mlckit grade --json`."""
+    result = mlckit("grade", path, "--json", "--seed", 1, *options)
+    assert result.exit_code == 0, result.output
+    (submission,) = json.loads(result.stdout)["submissions"]
+    return submission
+
+
+class Page(HTMLParser):
+    """The tags and the visible text of a fragment. Its tags must nest properly."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text, self.open = [], "", []
+        self.feed(html)
+        assert not self.open
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        if tag not in ("img", "br", "meta", "input"):
+            self.open.append(tag)
+
+    def handle_endtag(self, tag):
+        assert self.open.pop() == tag
+
+    def handle_data(self, data):
+        if self.open[-1:] not in (["style"], ["script"]):
+            self.text += data

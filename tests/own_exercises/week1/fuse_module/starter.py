@@ -1,0 +1,1 @@
+def fuse_module(mod): ...  # TODO

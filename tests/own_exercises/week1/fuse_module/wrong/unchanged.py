@@ -1,0 +1,3 @@
+# Expected: requirement
+def fuse_module(mod):
+    return mod

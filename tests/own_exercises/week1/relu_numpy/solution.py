@@ -1,0 +1,2 @@
+def relu_numpy(x):
+    return x * (x > 0)

@@ -1,0 +1,1 @@
+def relu_numpy(x): ...  # TODO
