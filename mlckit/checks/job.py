@@ -6,7 +6,7 @@ from typing import Any
 
 from mlckit.checks import limits
 from mlckit.checks.evidence import unwritten_output
-from mlckit.checks.lint import bound_to_gpu, lint
+from mlckit.checks.lint import bound_to_gpu, cautions, lint
 from mlckit.checks.sanitizer import sanitize
 from mlckit.checks.signature import mismatch
 from mlckit.ir import program
@@ -57,7 +57,8 @@ def _examine(
         return
     yield from lint(module)
     count = len(inputs)
-    yield {"names": [param.name for param in params[count:]], "length": cost.reduction_length}
+    yield {"names": [param.name for param in params[count:]], "notes": list(cautions(module))[:3]}
+    yield {"rounding": {"length": cost.reduction_length, "dtypes": cost.arithmetic}}
 
     if sanitized:
         yield {"stage": "testing each access"}

@@ -55,12 +55,12 @@ class Judge:
         except worker.TimedOut:
             findings.append(_timeout(facts["stage"], self.timeout))
 
-        notes = trial.notes
+        notes = (*trial.notes, *facts.get("notes", ()))
         if "outputs" in facts:
-            wrong = list(trial.compare(facts["names"], facts["outputs"], facts["length"]))
+            wrong = list(trial.compare(facts["names"], facts["outputs"], **facts["rounding"]))
             findings += wrong
             literal = wrong and facts.get("literal")
-            if literal and not any(trial.compare(facts["names"], literal, facts["length"])):
+            if literal and not any(trial.compare(facts["names"], literal, **facts["rounding"])):
                 notes += ("Run as written, these loops are right. TVM's compiled code is not.",)
         if not self.sanitize:
             notes += ("The sanitizer was off: memory accesses and races were not checked.",)
@@ -72,7 +72,7 @@ class Judge:
         """Add the first step that changed the result to `report`. Also gives that step's index."""
         if not steps or not changed_result(report):
             return report, None
-        if changed_result(self.report(start)):
+        if changed_result(at_start := self.report(start)):
             note = "The program was already wrong before its first schedule step."
             return replace(report, notes=(*report.notes, note)), None
 
@@ -86,7 +86,8 @@ class Judge:
                 low = probe + 1
 
         call = steps[low].call
-        verdict = _verdict(report, call)
+        cautions = [note for note in at_start.notes if note.startswith("Block")]
+        verdict = cautions[0] if cautions else _verdict(report, call)
         first = next(finding for finding in report.findings if finding.kind in _CHANGED_RESULT)
         evidence = first.message.rpartition("\n")[0]  # its advice was for a hand-written program
         step = f"The result was right until step {steps[low].number}:  {call}"

@@ -33,6 +33,18 @@ def lint(module: Module) -> Iterator[Finding]:
     yield from map(_redundant_work, blocks.reruns(module))
 
 
+def cautions(module: Module) -> Iterator[str]:
+    """Declarations that do no harm yet, but would mislead a schedule."""
+    for read in blocks.hidden_reads(module):
+        if read.own_result:
+            yield (
+                f'Block "{read.block}" needs {read.element} from another of its iterations, '
+                "yet declares them independent. Reordering its loops can break it."
+            )
+        else:
+            yield f'Block "{read.block}" reads {read.element}, which its T.reads leaves out.'
+
+
 def bound_to_gpu(cost: Cost) -> Finding | None:
     if not cost.threads:
         return None

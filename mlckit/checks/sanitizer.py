@@ -79,6 +79,9 @@ def _explain(site: Site, log: Array, rival_log: Array) -> str:
     where = ", ".join(f"{loop}={value}" for loop, value in zip(site.loops, values, strict=True))
     evidence = f"At {where}:  {site.statement}" if where else f"In:  {site.statement}"
     cause, move = _cause_and_move(site, index, values, rival_log)
+    eager = any(word in site.statement for word in (" and ", " or ", "T.Select"))
+    if eager and site.kind in ("out-of-bounds", "division-by-zero"):
+        move += " TVM can evaluate both sides of and, or and T.Select, so they guard nothing."
     return f"{who} {cause}.\n{evidence}\n{move}"
 
 

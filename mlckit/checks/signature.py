@@ -22,6 +22,15 @@ def mismatch(
             "List the inputs first and the outputs last. Make any other buffer with "
             "T.sblock_alloc_buffer; in Tensor Expression, leave it out of the list.",
         )
+    given, results = params[: len(inputs)], params[len(inputs) :]
+    if any(param.written for param in given) and not any(param.written for param in results):
+        written = ", ".join(param.name for param in given if param.written)
+        return Finding(
+            "signature",
+            f"The program writes {written}, "
+            f"but its output is {', '.join(p.name for p in results)}.\n"
+            "List the inputs first and the outputs last, and store the result in the output.",
+        )
     for position, (param, (shape, dtype)) in enumerate(zip(params, wanted, strict=True)):
         is_input = position < len(inputs)
         scalar_result = not is_input and shape == () and set(param.shape) == {1}

@@ -42,9 +42,12 @@ def random_array(shape: Sequence[int], dtype: str, rng: np.random.Generator) -> 
     if kind in "iu":
         signs = rng.choice([-1, 1], shape) if kind == "i" else 1
         return np.asarray(rng.integers(1, 10, shape) * signs, dtype)
-    return np.asarray(
-        rng.standard_normal(shape, np.float64 if dtype == "float64" else np.float32), dtype
-    )
+    values = np.asarray(rng.standard_normal(shape, "float64" if dtype == "float64" else "float32"))
+    for axis in range(values.ndim if values.ndim > 1 else 0):
+        if shape[axis] >= 4:  # one row and one column all negative, for a maximum that starts at 0
+            edge = np.moveaxis(values, axis, 0)[-1]
+            edge[...] = -abs(edge)
+    return values.astype(dtype)
 
 
 def _is_float(array: Array) -> bool:
@@ -103,15 +106,22 @@ class Trial:
         return any(np.isnan(array).any() for array in self.expected if _is_float(array))
 
     def compare(
-        self, names: Sequence[str], outputs: Sequence[Array], reduction_length: int
+        self, names: Sequence[str], outputs: Sequence[Array], length: int, dtypes: Sequence[str]
     ) -> Iterator[Finding]:
-        """Integers must be equal. Floats may differ by the rounding of a sum of that length."""
+        """Integers must be equal. Floats may differ by the rounding of a sum of that length.
+
+        `dtypes` are those that the program calculates in. Inputs of other types are only read.
+        """
         # A program cannot buy slack with loops that add nothing.
-        length = min(reduction_length, max(1, sum(array.size for array in self.inputs)))
+        length = min(length, max(1, sum(array.size for array in self.inputs)))
+        rounded = [array for array in self.inputs if array.dtype.name in dtypes]
         for position, (name, got) in enumerate(zip(names, outputs, strict=True)):
             expected = self.expected[position].reshape(got.shape)
             if _is_float(got):
-                wrong, slack = self._float_errors(position, got, expected, length)
+                epsilon = max(map(_epsilon, filter(_is_float, (*rounded, got, expected))))
+                # Roundings have random signs, so n of them add up to about the root of n.
+                relative = min(epsilon * (8 + 2 * math.sqrt(length)), _MAX_RELATIVE_ERROR)
+                wrong, slack = self._float_errors(position, got, expected, relative)
             else:
                 wrong, slack = np.asarray(got != expected), np.zeros(got.shape)
             if np.isnan(expected.astype(float)).all() and expected.size:
@@ -123,13 +133,8 @@ class Trial:
                 yield wrong_result(name, got, expected, wrong, slack)
 
     def _float_errors(
-        self, position: int, got: Array, expected: Array, length: int
+        self, position: int, got: Array, expected: Array, relative: float
     ) -> tuple[Array, Array]:
-        floats = [array for array in (*self.inputs, got, expected) if _is_float(array)]
-        # Roundings have random signs, so n of them add up to about the root of n.
-        relative = min(
-            max(map(_epsilon, floats)) * (8 + 2 * math.sqrt(length)), _MAX_RELATIVE_ERROR
-        )
         with np.errstate(all="ignore"):
             have, want = got.astype(float), expected.astype(float)
             size = np.where(np.isfinite(want), abs(want), 0)

@@ -42,7 +42,8 @@ def _names(tree: ast.AST, context: type) -> set[str]:
 
 def _reports(tree: ast.Module) -> bool:
     nodes = list(ast.walk(tree))
-    if any(isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Lambda) for node in nodes):
+    defines = ast.FunctionDef | ast.ClassDef | ast.Import | ast.ImportFrom
+    if any(isinstance(node, defines) for node in nodes):
         return False
     calls = (node.func for node in nodes if isinstance(node, ast.Call))
     return any(isinstance(call, ast.Attribute) and call.attr in _ONLY_REPORTS for call in calls)

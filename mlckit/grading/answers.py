@@ -136,6 +136,11 @@ class _Counted(np.ndarray[Any, Any]):
             self.reads[0] += 1
         return item
 
+    def item(self, *index: Any) -> Any:
+        if self.reads is not None:
+            self.reads[0] += 1
+        return super().item(*index)
+
 
 def _numpy(answer: Answer, request: Request) -> Reply:
     """The answer fills in its last parameters if it has them, and otherwise returns its results."""

@@ -105,7 +105,9 @@ def _judge_arrays(trial: Trial, inputs: list[Array], outputs: list[Array]) -> It
             advice = "If you add to it with +=, set it to 0 first: it does not start as zeros."
             yield Finding(finding.kind, f"{finding.message}\n{advice}", finding.map)
             return
-    yield from trial.compare(names, outputs, max(array.size for array in trial.inputs))
+    yield from trial.compare(
+        names, outputs, max(a.size for a in trial.inputs), [a.dtype.name for a in trial.inputs]
+    )
 
 
 def complaints(question: Question, reply: Reply) -> list[str | None]:

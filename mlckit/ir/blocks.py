@@ -37,6 +37,15 @@ class Rerun:
 
 
 @dataclass(frozen=True)
+class HiddenRead:
+    """A read that a schedule would not expect from the block's declarations."""
+
+    block: str
+    element: str
+    own_result: bool  # another iteration of this block wrote it; otherwise T.reads omits it
+
+
+@dataclass(frozen=True)
 class Attribute:
     key: str
     owner: str  # "the function", 'block "Y"' or "loop i"
@@ -77,6 +86,31 @@ def misdeclared_axes(module: Module) -> Iterator[MisdeclaredAxis]:
                 target, text = show.element(last.buffer, last.indices), show.header(last)
                 names = str(block.name_hint), str(axis.var.name), str(kind)
                 yield MisdeclaredAxis(*names, target, text, block.init is not None)
+
+
+def hidden_reads(module: Module) -> Iterator[HiddenRead]:
+    prove, show = tvm.sym.Analyzer().can_prove, Printer()
+    for realize, _ in _blocks(module):
+        block, store = realize.block, realize.block.body
+        if not isinstance(store, tirx.BufferStore) or block.match_buffers:
+            continue
+        spatial = all(axis.iter_type == tirx.IterVar.DataPar for axis in block.iter_vars)
+        for read in loads(store.value):
+            regions = [r.region for r in block.reads if r.source.same_as(read.source)]
+            if own := read.source.same_as(store.buffer):
+                hidden = spatial and not tvm_ffi.structural_equal(read.indices, store.indices)
+            else:
+                hidden = all(
+                    any(
+                        constant(part.extent) == 1
+                        and not prove(tirx.EQ(index, part.min.astype(index.ty.dtype)))
+                        for index, part in zip(read.indices, region, strict=True)
+                        if index.ty.is_scalar()
+                    )
+                    for region in regions
+                )
+            if hidden and block.iter_vars:
+                yield HiddenRead(str(block.name_hint), show(read), own)
 
 
 def reruns(module: Module) -> Iterator[Rerun]:

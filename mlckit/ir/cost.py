@@ -23,6 +23,7 @@ class Cost:
     copies: int  # of statements, after unrolling and vectorizing
     widest_loop: str  # the one that adds the most copies
     reduction_length: int  # how many roundings can pile up in one element
+    arithmetic: tuple[str, ...]  # the dtypes that it calculates in
     threads: tuple[str, ...]  # the GPU axes that it binds
 
 
@@ -63,6 +64,7 @@ def read_cost(module: Module) -> Cost:
         copies=copies,
         widest_loop=widest[1],
         reduction_length=max(1, length),
+        arithmetic=tuple(sorted({str(op.ty) for op in find(func.body, *_ARITHMETIC, tvm.ir.Call)})),
         threads=tuple(sorted({str(axis.thread_tag) for axis in bound if axis is not None})),
     )
 

@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from mlckit.ir.nodes import Node, children, constant, key, op_name, substitute
+from mlckit.ir.nodes import Node, children, constant, key, loads, op_name, substitute
 from mlckit.ir.printer import Printer
 from mlckit.ir.program import Module
 
@@ -159,7 +159,7 @@ class Rewriter:
             return self._each_lane(expr.source, expr.indices, self.on_read)
         if isinstance(expr, tirx.Let):
             return self.watch(expr.value) + self.watch(_inline(expr))
-        if branches := _branches(expr):
+        if branches := self._branches(expr):
             test, *sides = branches
             return self.watch(test) + when(self.value(test), *map(self.watch, sides))
         code = [line for operand in _operands(expr) for line in self.watch(operand)]
@@ -169,6 +169,20 @@ class Rewriter:
             code += self.on_divide(self.value(expr.b), expr.b)
         return code
 
+    def _branches(self, expr: Node) -> list[Node]:
+        """A condition, then what is evaluated only if it holds, and only if it does not.
+
+        On a CPU, TVM evaluates both sides of `and` and `or`. It does so for T.Select too, unless a
+        side loads something, and even then inside a vectorized loop.
+        """
+        if isinstance(expr, tvm.ir.Call) and op_name(expr) == "if_then_else":
+            return list(expr.args)
+        if isinstance(expr, tirx.Select) and expr.condition.ty.is_scalar():
+            sides = [expr.true_value, expr.false_value]
+            in_vector = any(loop.kind == tirx.ForKind.VECTORIZED for loop in self.loops)
+            return [expr.condition, *sides] if loads(sides) and not in_vector else []
+        return []
+
     def value(self, expr: Node) -> Node:
         """`expr`, reading from the rewritten buffers."""
 
@@ -176,7 +190,10 @@ class Rewriter:
             source = self._resolve(node.source, list(node.indices), []).root
             return load(self._storage[key(source.buffer)], *source.indices)
 
-        expr = tvm_ffi.structural_map(expr, (tirx.Let, _inline))
+        def make_lazy(node: Node) -> Node:
+            return tirx.if_then_else(*branches) if (branches := self._branches(node)) else node
+
+        expr = tvm_ffi.structural_map(expr, [(tirx.Let, _inline), (tirx.Select, make_lazy)])
         return tvm_ffi.structural_map(expr, (tvm.ir.TensorLoad, redirect))
 
     def access(self, buffer: Node, indices: Node) -> Access:
@@ -288,21 +305,6 @@ def _require_fixed_shape(buffer: Node) -> None:
 
 def _inline(let: Node) -> Node:
     return substitute(let.body, {key(let.var): let.value})
-
-
-def _branches(expr: Node) -> list[Node]:
-    """A condition, then what is evaluated if it holds and if it does not."""
-    if not getattr(expr.ty, "is_scalar", bool)():
-        return []
-    if isinstance(expr, tirx.Select):
-        return [expr.condition, expr.true_value, expr.false_value]
-    if isinstance(expr, tirx.And):
-        return [expr.a, expr.b]
-    if isinstance(expr, tirx.Or):
-        return [expr.a, tirx.const(0), expr.b]
-    if isinstance(expr, tvm.ir.Call) and op_name(expr) == "if_then_else":
-        return list(expr.args)
-    return []
 
 
 def _operands(expr: Node) -> list[Node]:

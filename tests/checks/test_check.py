@@ -9,7 +9,7 @@ import pytest
 import tvm
 from helpers import Page, kinds, load_file
 from programs import elementwise
-from tvm import te
+from tvm import te, topi
 from tvm.script import tirx as T
 
 import mlckit as mk
@@ -255,3 +255,16 @@ def test_func_picks_from_a_module():
     )
     assert mk.check(module, programs.chain_reference, func="chain").ok
     assert mk.check(module, programs.mm_relu_reference, func="mm").ok
+
+
+def test_float16_inputs_buy_no_slack_for_float32_arithmetic():
+    A, B, _ = programs.matmul(8, 8, 1024, "float16")
+    program = [A, B, topi.matmul(topi.cast(A, "float32"), topi.cast(B, "float32"))]
+    assert mk.check(program, lambda a, b: np.float32(a) @ np.float32(b)).ok
+    assert not mk.check(program, lambda a, b: np.float32(a) @ np.float32(b) * 1.01).ok
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_maximum_that_starts_at_zero_is_caught(axis):
+    A = te.placeholder((30, 40))
+    assert not mk.check([A, topi.maximum(topi.max(A, axis), 0)], lambda a: a.max(axis)).ok

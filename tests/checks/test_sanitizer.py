@@ -18,10 +18,13 @@ COPY = "for i, j in T.grid(8, 8):\n    O[i, j] = X[i, j]\n"
 INDICES = np.array([3, 1, 4, 1, 5, 0, 2, 8], "int32")
 
 
+def parse(body):
+    return tvm.script.from_source(HEAD + textwrap.indent(body, "    "), {"T": T})
+
+
 def check(body, reference=lambda x, n: x):
-    program = tvm.script.from_source(HEAD + textwrap.indent(body, "    "), {"T": T})
     x = np.random.default_rng(0).standard_normal((8, 8), "float32")
-    return mk.check(program, reference, inputs=[x, INDICES])
+    return mk.check(parse(body), reference, inputs=[x, INDICES])
 
 
 def nest(*lines):
@@ -123,6 +126,21 @@ FAULTS = {
         "input-modified",
         "X[1, 2]",
     ),
+    "and is no guard": (
+        COPY + nest("for i in range(8):", "if N[i] != 0 and 9 // N[i] > 9:", "O[0, 0] = 0"),
+        "division-by-zero",
+        "both sides",
+    ),
+    "nor is a vector's Select": (
+        nest(
+            "for i in range(8):",
+            "for j in T.vectorized(8):",
+            "O[i, j] = T.Select(j > 0, X[i, j - 1], 0.0)",
+        ),
+        "out-of-bounds",
+        "X[0, -1]",
+    ),
+    "output listed first": (nest(GRID, "X[i, j] = O[i, j]"), "signature", "inputs first"),
     "floor division": (nest(GRID, "O[i, j] = T.float32(7 // N[i])"), "division-by-zero", "At i=5"),
     "modulo in an index": (nest(GRID, "O[i, j] = X[i % j, j]"), "division-by-zero", "by j"),
     "write after write": (
@@ -242,7 +260,9 @@ RIGHT = {
     "guarded by if_then_else": nest(
         GRID, "O[i, j] = X[i, j] + 1e-30 * T.if_then_else(j < 7, X[i, j + 1], 0)"
     ),
-    "guarded by and": COPY + nest("for i in range(9):", "if i < 8 and N[i] > 9:", "O[0, 0] = 0"),
+    "guarded by Select": nest(
+        GRID, "O[i, j] = X[i, j] + 1e-30 * T.Select(j > 0, X[i, j - 1], 0.0)"
+    ),
     "guarded division": COPY
     + nest("for i in range(8):", "if N[i] != 0:", "if 9 // N[i] > 9:", "O[0, 0] = 0"),
     "ragged tail": nest(
@@ -317,3 +337,19 @@ def test_time_steps_are_not_redundant_work():
 
 def test_an_unsupported_construct_still_has_its_values_compared():
     assert kinds(check(FAULTS["a pointer"][0], lambda x, n: -x)) == ["wrong-result", "unsupported"]
+
+
+def test_a_step_is_not_called_miscompiled_when_the_block_misleads_it():
+    scan = nest(*BLOCK, "O[vi, vj] = X[vi, vj] + T.if_then_else(vj > 0, O[vi, vj - 1], 0)")
+    sch = mk.schedule(parse(scan))
+    sch.reorder(*sch.split(sch.get_loops("b")[1], [2, 4])[::-1])
+    report = mk.check(sch, lambda x, n: x.cumsum(1))
+    assert report.guilty_step.primitive == "reorder"
+    assert "needs O[vi, vj - 1]" in report.findings[0].message
+    assert "miscompiles" not in report.findings[0].message
+
+
+def test_a_read_that_the_block_does_not_declare_is_noted():
+    body = nest(*BLOCK, "T.reads(X[vi, 0])", "T.writes(O[vi, vj])", "O[vi, vj] = X[vi, vj]")
+    assert "reads X[vi, vj], which its T.reads leaves out" in check(body).notes[0]
+    assert check(nest(*BLOCK, "O[vi, vj] = X[vi, vj]")).notes == ()

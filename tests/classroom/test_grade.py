@@ -156,6 +156,14 @@ def vector_add(n):
         assert statuses(graded(tmp_path / "work.py", "--exercises", "vector_add")) == [status]
 
 
+def test_an_import_beside_a_report_is_kept(notebook):
+    setup = (
+        "try:\n    from tvm.script import tirx as T\n    mk.progress()\nexcept NameError:\n    pass"
+    )
+    path = notebook(setup, ADD.partition("\n")[2])
+    assert graded(path, "--exercises", "vector_add")["score"] == 4
+
+
 def test_timing_magics_do_not_hide_an_answer(notebook):
     assert statuses(graded(notebook(MATVEC, "%%time\n" + ADD), *BOTH)) == ["passed"] * 2
 

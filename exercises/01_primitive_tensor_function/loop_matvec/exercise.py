@@ -4,8 +4,8 @@ from mlckit.grading import Requirement, Spec
 def reads_single_elements(work):
     if work.element_reads < work.case["m"] * work.case["n"]:
         return (
-            "NumPy is still running the loops for you.\n"
-            "Write them out, and read one number at a time, as in a[i, j]."
+            "The inputs are not read element by element.\n"
+            "Write out the loops, and read one number at a time, as in a[i, j]."
         )
     return None
 

@@ -93,7 +93,14 @@ SPEC = Spec(
     title="Schedule the batched matmul",
     statement="""
 `bmm_relu_schedule(sch)` is given a schedule of `bmm_relu` at 16 × 128 × 128, with the blocks `"Y"`
-and `"C"`. Transform it in place, until it has this shape. The loops' names do not matter.
+and `"C"`. Transform it in place, so that:
+
+- the batch loop is parallel;
+- `j` is split by 8, and `C` is computed at the outer part of `j`, and vectorized;
+- `k` is split by 4, and its inner part is unrolled;
+- the init is split off, and vectorized.
+
+The loops' names do not matter. Here is a nest that does all this, and in a good order:
 
 ```text
 for n in range(16):                  # parallel

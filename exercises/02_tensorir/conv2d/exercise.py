@@ -22,6 +22,8 @@ Write `conv2d(n, ci, h, w, co, k)`, which returns a program over these buffers:
 
 `C[b, o, y, x]` is the sum of `A[b, q, y + dy, x + dx] * W[o, q, dy, dx]` over every channel `q` and
 every position `dy`, `dx` in the window. There is no padding, and the stride is 1.
+
+The sizes already use names such as `k` and `n`, so give your loops other names.
 """,
     hints=[
         "The formula has seven indices, so the program has seven loops.",

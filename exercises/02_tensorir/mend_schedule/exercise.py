@@ -25,6 +25,8 @@ def relu_follows_each_tile(work):
     shared = shared_loops(nest, product, writers(nest, "C")[-1])
     if not shared or shared[-1] not in loops_over(nest, product, axis=1)[:-1]:
         return "Block C does not run right after each tile of 8 columns."
+    if any(loop in shared for loop in loops_over(nest, product, axis=2)):
+        return "Block C runs inside the loop over k, before its tile is finished."
     return None
 
 
