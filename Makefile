@@ -10,10 +10,10 @@ lab: $(VENV)/.test  ## open the course; DIR=... chooses your folder, and ARGS=..
 	$(BIN)/mlckit lab $(if $(DIR),"$(DIR)") $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadscope -m "not slow" $(NBVAL) tests $(LESSONS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadscope -m "not slow and not cuda" $(NBVAL) tests $(LESSONS)
 
-test-slow: $(VENV)/.dev  ## the other notebooks, the browser, and fresh installs
-	$(BIN)/pytest -m slow tests
+test-slow: $(VENV)/.dev  ## the other notebooks, the browser, the GPU oracles, and fresh installs
+	$(BIN)/pytest -m "slow or cuda" tests
 	$(BIN)/pytest $(NBVAL) $(addprefix --ignore ,$(LESSONS)) notebooks exercises/*.ipynb
 
 lint: $(VENV)/.dev
@@ -22,7 +22,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.test
+bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/run.py
 
 exercises: $(VENV)/.test  ## remake exercises/*.ipynb from the exercises' folders

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         schedule,
         show,
         steps,
+        threads,
     )
 
 __version__ = "0.1.0"
@@ -27,6 +28,7 @@ __all__ = [
     "schedule",
     "show",
     "steps",
+    "threads",
 ]
 
 

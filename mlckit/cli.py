@@ -70,9 +70,10 @@ def doctor() -> None:
 
     healthy = True
     for found in diagnose():
-        say("ok" if found.ok else "FAIL", f"{' ' * 2 * found.ok}{found.name:<11}", found.detail)
+        verdict = "ok" if found.ok else "--" if found.optional else "FAIL"
+        say(verdict, f"{' ' * (4 - len(verdict))}{found.name:<11}", found.detail)
         if not found.ok:
-            healthy = False
+            healthy = healthy and found.optional
             say(found.mend)
     raise typer.Exit(0 if healthy else 1)
 
@@ -126,7 +127,7 @@ def grade(
     exercises: Annotated[str, Option(help="Exercise ids, with commas between them.")] = "",
     chapter: Annotated[str | None, Option(help="A chapter's name or number.")] = None,
     source: From = None,
-    target: Annotated[str, Option(help="Where programs run.")] = "cpu",
+    target: Annotated[str, Option(help="cuda makes a real GPU count; sim leaves it out.")] = "cpu",
     as_json: AsJson = False,
     seed: Annotated[
         int | None, Option(min=0, help="For the random inputs. Default: a new one.")
@@ -141,13 +142,14 @@ def grade(
 
     ids = exercises.replace(",", " ").split()
     with _usage_errors():
-        sources, where = gradebook.choose(source, ids, chapter), resolve(target)
+        sources = gradebook.choose(source, ids, chapter)
+        resolve(target)
     seed = secrets.randbelow(10**6) if seed is None else seed
     results = gradebook.grade_files(
         paths,
         sources,
         answered_chapters_only=not ids and chapter is None,
-        target=where,
+        target=target,
         seed=seed,
         timeout=timeout,
     )

@@ -1,10 +1,11 @@
 """What a check found."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from mlckit.display import Displayed
+from mlckit.launches import Counters, Launch
 
 Severity = Literal["error", "warning"]
 
@@ -59,6 +60,14 @@ class Finding:
         return cls(data["kind"], data["message"], picture)
 
 
+class KernelError(RuntimeError):
+    """A kernel was not built or not run, because of its `findings`."""
+
+    def __init__(self, findings: Sequence[Finding]) -> None:
+        super().__init__("\n".join(["The kernel cannot run.", *map(repr, findings)]))
+        self.findings = tuple(findings)
+
+
 def in_order(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Causes first, each finding once."""
     return tuple(sorted(dict.fromkeys(findings), key=lambda finding: KINDS.index(finding.kind)))
@@ -72,6 +81,12 @@ class Report(Displayed):
     ran_on: str
     notes: tuple[str, ...] = ()
     guilty_step: Displayed | None = None
+    launches: tuple[Launch, ...] = ()  # as the simulator counted them
+    seconds: float | None = None  # for one call on a real GPU
+
+    @property
+    def counters(self) -> Counters:
+        return Counters.of(self.launches)
 
     @property
     def ok(self) -> bool:

@@ -1,15 +1,32 @@
 """`mk.bench`: programs, kernels and NumPy functions, timed side by side on the same inputs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from mlckit.checks.build import SimulatedKernel, build
 from mlckit.checks.check import random_inputs
-from mlckit.checks.kernel import Kernel, build
+from mlckit.checks.kernel import Kernel
+from mlckit.display import Displayed
 from mlckit.ir import program as programs
 from mlckit.ir.cost import read_cost
+from mlckit.launches import Counters
 from mlckit.runtime.targets import resolve
 from mlckit.runtime.timing import Timer, Timing, Timings, measure, python_timer
+
+
+@dataclass(frozen=True, repr=False)
+class Counts(Displayed):
+    """The outcome of `mk.bench` on the simulator. Index it by label."""
+
+    counters: dict[str, Counters]
+    left_out: tuple[str, ...]  # the entries that did not run on the simulator
+    note: str
+    ran_on: str = "sim"
+
+    def __getitem__(self, label: str) -> Counters:
+        return self.counters[label]
 
 
 def bench(
@@ -20,16 +37,17 @@ def bench(
     inputs: Sequence[Any] | None = None,
     repeats: int = 7,
     flops: float | None = None,
-) -> Timings:
+) -> Timings | Counts:
     """Time each entry: a warm-up, then `repeats` samples taken in turns.
 
     A NumPy function gets the inputs of the first program, and is credited with its `flops`.
+    The simulator gives counts in place of times.
     """
     if not isinstance(entries, Mapping) or not entries:
         raise TypeError('mk.bench takes a dict of things to time: {"plain": program, "NumPy": fn}.')
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, not {repeats}.")
-    ran_on = resolve(target).ran_on
+    where = resolve(target)
     kernels = {
         str(label): entry if isinstance(entry, Kernel) else build(entry, target, func=func)
         for label, entry in entries.items()
@@ -38,14 +56,25 @@ def bench(
     if not kernels and inputs is None:
         raise ValueError("With no program to take shapes from, mk.bench needs inputs=[...].")
 
+    def inputs_of(kernel: Kernel) -> Sequence[Any]:
+        return random_inputs(kernel.module, kernel.input_count, 0) if inputs is None else inputs
+
+    if simulated := {label: k for label, k in kernels.items() if isinstance(k, SimulatedKernel)}:
+        for each in simulated.values():
+            each(*inputs_of(each))
+        counters = {label: Counters.of(kernel.launches) for label, kernel in simulated.items()}
+        return Counts(
+            counters, tuple(str(n) for n in entries if str(n) not in simulated), where.note
+        )
+
     timers: dict[str, Timer] = {}
     work: dict[str, float] = {}
     shared = inputs
     for label, kernel in kernels.items():
-        given = random_inputs(kernel.module, kernel.input_count, 0) if inputs is None else inputs
+        given = inputs_of(kernel)
         shared = given if shared is None else shared
         arrays = kernel.prepare(given)
-        timers[label] = kernel.compiled.timer(arrays)
+        timers[label] = kernel.timer(arrays)
         work[label] = read_cost(programs.specialize(kernel.module, arrays)).flops
     for label, entry in entries.items():
         if str(label) not in kernels:
@@ -59,7 +88,11 @@ def bench(
         alike = label not in kernels or _shapes(kernels[label]) == _shapes(kernels[first])
         return flops or work.get(first if alike else label)
 
-    return Timings(tuple(Timing(k, v, useful_work(k)) for k, v in samples.items()), ran_on)
+    places = {label: kernels[label].ran_on if label in kernels else "cpu" for label in samples}
+    timings = (
+        Timing(label, times, useful_work(label), places[label]) for label, times in samples.items()
+    )
+    return Timings(tuple(timings), "cuda" if "cuda" in places.values() else "cpu")
 
 
 def _shapes(kernel: Kernel) -> list[object]:

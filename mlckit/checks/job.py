@@ -1,6 +1,9 @@
 """The part of a check that runs in the worker. It never sees the expected values."""
 
-from collections.abc import Iterator
+import re
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -9,15 +12,20 @@ from mlckit.checks.evidence import unwritten_output
 from mlckit.checks.lint import bound_to_gpu, cautions, lint
 from mlckit.checks.sanitizer import sanitize
 from mlckit.checks.signature import mismatch
+from mlckit.checks.simulation import GpuProgram, unsupported
 from mlckit.ir import program
 from mlckit.ir.cost import read_cost
+from mlckit.ir.lowering import device_source
 from mlckit.ir.plain import Unsupported
 from mlckit.ir.program import Array, Module
-from mlckit.report import Finding
+from mlckit.report import Finding, KernelError
 from mlckit.runtime import native
+from mlckit.runtime.cuda import device
 from mlckit.runtime.targets import Target
+from mlckit.runtime.timing import measure
 
 Message = dict[str, Any]
+Events = Iterator[Finding | Message]
 
 
 def examine(
@@ -29,6 +37,8 @@ def examine(
         module = program.load(saved)
         for item in _examine(module, inputs, outputs, Target(**target), sanitized):
             yield {"finding": asdict(item)} if isinstance(item, Finding) else item
+    except KernelError as refusal:
+        yield from ({"finding": asdict(finding)} for finding in refusal.findings)
     except Exception as error:  # TVM raises every kind of exception
         yield {
             "finding": asdict(Finding("error", f"TVM cannot run this program.\n{reason(error)}"))
@@ -37,19 +47,20 @@ def examine(
 
 def reason(error: BaseException) -> str:
     """An exception in a few lines. TVM puts its reason after a dump of the whole program."""
-    text = str(error).rpartition("Error message: ")[2].strip()
+    text = str(error).rpartition("Error message: ")[2]
+    text = re.split(r"\n(?:Error in pass|Note: The underlined|Access path|# from tvm)", text)[0]
     lines = [line[:300] for line in text.splitlines() if line.strip()][:6]
     return f"{type(error).__name__}: " + "\n".join(lines)
 
 
 def _examine(
     module: Module, inputs: list[Array], outputs: list[Any], target: Target, sanitized: bool
-) -> Iterator[Finding | Message]:
+) -> Events:
     module = program.specialize(module, inputs)
     params, cost = program.parameters(module), read_cost(module)
     refusal = (
         mismatch(params, inputs, outputs)
-        or bound_to_gpu(cost)
+        or (bound_to_gpu(cost) if target.ran_on == "cpu" else None)
         or limits.too_large_to_check(cost, sanitized)
     )
     if refusal:
@@ -60,6 +71,19 @@ def _examine(
     yield {"names": [param.name for param in params[count:]], "notes": list(cautions(module))[:3]}
     yield {"rounding": {"length": cost.reduction_length, "dtypes": cost.arithmetic}}
 
+    if target.ran_on == "cpu":
+        yield from _on_cpu(module, inputs, target, sanitized)
+    else:
+        yield from _on_gpu(module, inputs, target.ran_on == "cuda", sanitized)
+
+
+def _stops(findings: Sequence[Finding]) -> bool:
+    """Whether a real run could only crash, or give values by luck."""
+    return any(finding.kind != "axis-extent" for finding in findings)
+
+
+def _on_cpu(module: Module, inputs: list[Array], target: Target, sanitized: bool) -> Events:
+    count = len(inputs)
     if sanitized:
         yield {"stage": "testing each access"}
         try:
@@ -72,15 +96,64 @@ def _examine(
             )
         else:
             yield from outcome.findings
-            if any(finding.kind != "axis-extent" for finding in outcome.findings):
-                return  # the real run could only crash, or give values by luck
+            if _stops(outcome.findings):
+                return
             yield {"literal": outcome.arrays[count:]}
 
     yield {"stage": "compiling the program"}
     compiled = native.Compiled(module, target)
+    yield from _run(module, inputs, lambda arrays: compiled.bind(arrays)())
+
+
+def _on_gpu(module: Module, inputs: list[Array], on_device: bool, sanitized: bool) -> Events:
+    try:
+        gpu = GpuProgram(module)
+    except KernelError:
+        raise
+    except (RuntimeError, ValueError):
+        # TVM's refusal is often a symptom, as when a reduction across threads has no init.
+        with suppress(Unsupported):
+            yield from sanitize(module, inputs, len(inputs)).findings
+        raise
+    if sanitized:
+        yield {"stage": "testing each index"}
+        yield from (faults := gpu.index_faults(inputs))
+        if _stops(faults):
+            return
+    if sanitized or not on_device:
+        yield {"stage": "simulating the program"}
+        try:
+            result = gpu.simulate(inputs, len(inputs))
+        except Unsupported as construct:
+            yield unsupported(construct)
+        else:
+            yield from result.findings
+            yield {"launches": [asdict(launch) for launch in result.launches]}
+            if _stops(result.findings):
+                return
+            if not on_device:
+                device_source(gpu.lowered)  # what CUDA cannot express must not pass here either
+                yield {"outputs": result.arrays[len(inputs) :]}
+    if on_device:
+        yield {"stage": "compiling the program"}
+        compiled = device.Compiled(gpu.module)
+        try:
+            yield from _run(gpu.module, inputs, compiled.run)
+            timer = compiled.timer(_arguments(gpu.module, inputs))
+            yield {"seconds": statistics.median(measure({"": timer}, repeats=3)[""])}
+        except RuntimeError as error:
+            yield Finding("crash", f"The GPU stopped with an error.\n{reason(error)}")
+
+
+def _arguments(module: Module, inputs: list[Array]) -> list[Array]:
+    outputs = program.parameters(module)[len(inputs) :]
+    return [*map(native.copy, inputs), *map(native.poisoned, outputs)]
+
+
+def _run(module: Module, inputs: list[Array], call: Callable[[list[Array]], object]) -> Events:
     yield {"stage": "running the program"}
-    arrays = [*map(native.copy, inputs), *map(native.poisoned, params[count:])]
-    compiled.bind(arrays)()
+    params, count, arrays = program.parameters(module), len(inputs), _arguments(module, inputs)
+    call(arrays)
     for param, before, after in zip(params, inputs, arrays, strict=False):
         if before.tobytes() != after.tobytes():
             yield Finding(

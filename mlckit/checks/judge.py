@@ -7,6 +7,7 @@ from typing import Any
 
 from mlckit.checks import job, limits
 from mlckit.checks.trial import Trial
+from mlckit.launches import Launch
 from mlckit.report import BLOCK_KINDS, Finding, Report, in_order
 from mlckit.runtime import worker
 from mlckit.runtime.targets import Target
@@ -55,22 +56,26 @@ class Judge:
         except worker.TimedOut:
             findings.append(_timeout(facts["stage"], self.timeout))
 
-        notes = (*trial.notes, *facts.get("notes", ()))
+        notes = (*filter(None, [self.target.note]), *trial.notes, *facts.get("notes", ()))
         if "outputs" in facts:
             wrong = list(trial.compare(facts["names"], facts["outputs"], **facts["rounding"]))
             findings += wrong
             literal = wrong and facts.get("literal")
             if literal and not any(trial.compare(facts["names"], literal, **facts["rounding"])):
                 notes += ("Run as written, these loops are right. TVM's compiled code is not.",)
-        if not self.sanitize:
+        if not self.sanitize and self.target.ran_on != "sim":
             notes += ("The sanitizer was off: memory accesses and races were not checked.",)
-        return Report(in_order(findings), self.target.ran_on, notes)
+        launches = tuple(map(Launch.from_dict, facts.get("launches", ())))
+        return Report(
+            in_order(findings), self.target.ran_on, notes, None, launches, facts.get("seconds")
+        )
 
     def blame(
         self, report: Report, start: str, steps: Sequence[SavedStep]
     ) -> tuple[Report, int | None]:
         """Add the first step that changed the result to `report`. Also gives that step's index."""
-        if not steps or not changed_result(report):
+        # Halfway through its schedule, a GPU program is not yet one that can run.
+        if not steps or not changed_result(report) or self.target.ran_on != "cpu":
             return report, None
         if changed_result(at_start := self.report(start)):
             note = "The program was already wrong before its first schedule step."

@@ -1,41 +1,24 @@
-"""`mk.build`: a compiled program that takes and returns NumPy arrays, and guards its caller."""
+"""A compiled program that takes and returns NumPy arrays, and guards its caller."""
 
 import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mlckit.checks import limits
-from mlckit.checks.lint import bound_to_gpu
-from mlckit.checks.sanitizer import sanitize as run_sanitizer
 from mlckit.display import Displayed
 from mlckit.ir import program as programs
 from mlckit.ir.cost import read_cost
 from mlckit.ir.plain import Unsupported
-from mlckit.ir.program import Array, Module, Param, Program, describe
-from mlckit.report import Finding
+from mlckit.ir.program import Array, Module, Param, describe
+from mlckit.report import Finding, KernelError
 from mlckit.runtime import native
-from mlckit.runtime.targets import Target, resolve
+from mlckit.runtime.targets import Target
+from mlckit.runtime.timing import Timer
 
-_SOURCES = {"llvm": "ll", "asm": "asm"}
 _HARMLESS = ("axis-extent", "unwritten-output")
-
-
-class KernelError(RuntimeError):
-    """A kernel was not built or not run, because of its `findings`."""
-
-    def __init__(self, findings: Sequence[Finding]) -> None:
-        super().__init__("\n".join(["The kernel was not run.", *map(repr, findings)]))
-        self.findings = tuple(findings)
-
-
-def build(
-    program: Program, target: Any = "cpu", *, func: str | None = None, sanitize: bool = True
-) -> "Kernel":
-    """Compile a program. The kernel's first call is sanitized, unless `sanitize` is false."""
-    module, name = programs.pick_function(program, func)
-    return Kernel(programs.isolate(module, name), name, resolve(target), sanitize)
 
 
 def as_argument(param: Param, value: Any) -> Array:
@@ -69,29 +52,34 @@ def _require_fit(param: Param, array: Array) -> None:
         raise TypeError(f'{problem} Convert it with .astype("{param.dtype}").')
 
 
-class Kernel(Displayed):
+class Kernel(Displayed, ABC):
     """Call it with the inputs to get the outputs, or with every parameter to fill your own."""
 
     def __init__(self, module: Module, name: str, target: Target, sanitize: bool) -> None:
-        cost = read_cost(module)
-        if refusal := bound_to_gpu(cost) or limits.too_large_to_compile(cost):
-            raise KernelError([refusal])
-        self.name, self.module, self.ran_on = name, module, target.ran_on
+        self.name, self.module, self.sanitize = name, module, sanitize
+        self.ran_on, self.note = target.ran_on, target.note
         self.params = programs.parameters(module)
         self.input_count = programs.count_inputs(self.params)
-        self.compiled = native.Compiled(module, target)
-        self._sanitize = sanitize
         self._known: dict[object, tuple[Param, ...]] = {}  # the calls that have been let through
 
-    def source(self, language: str = "llvm") -> str:
-        """The generated code: "llvm" for LLVM IR, "asm" for assembly."""
-        if language not in _SOURCES:
-            raise ValueError(f'Unknown language {language!r}. Use "llvm" or "asm".')
-        return str(self.compiled.library.inspect_source(_SOURCES[language]))
+    @abstractmethod
+    def source(self) -> str:
+        """The generated code."""
+
+    @abstractmethod
+    def inspect(self, module: Module, given: Sequence[Array]) -> Sequence[Finding]:
+        """What a call would do wrong. `module` has the call's sizes."""
+
+    @abstractmethod
+    def execute(self, arrays: list[Array], given: int) -> None:
+        """Leaves the results in `arrays`, of which the first `given` came from the caller."""
+
+    def timer(self, arrays: list[Array]) -> Timer:
+        raise TypeError(f"A kernel on {self.ran_on} has counts, but no times.")
 
     def __call__(self, *arguments: Any) -> Any:
         arrays = self.prepare(arguments)
-        self.compiled.bind(arrays)()
+        self.execute(arrays, len(arguments))
         results = []
         for position, param in enumerate(self.params):
             if position < len(arguments) and param.written:
@@ -133,15 +121,16 @@ class Kernel(Displayed):
             cost.statements <= limits.MAX_GUARDED_STATEMENTS
             and cost.elements <= limits.MAX_ELEMENTS
         )
-        if self._sanitize and small:
+        if self.sanitize and small:
             try:
-                findings = run_sanitizer(module, given, inputs=0).findings
+                self.enforce(self.inspect(module, given))
             except Unsupported as construct:
                 message = f"The sanitizer cannot follow {construct}, so this kernel runs unchecked."
                 warnings.warn(message, stacklevel=4)
-                return params
-            if any(finding.kind not in _HARMLESS for finding in findings):
-                raise KernelError(findings)
-            for finding in findings:
-                warnings.warn(repr(finding), stacklevel=4)
         return params
+
+    def enforce(self, findings: Sequence[Finding]) -> None:
+        if any(finding.kind not in _HARMLESS for finding in findings):
+            raise KernelError(findings)
+        for finding in findings:
+            warnings.warn(repr(finding), stacklevel=5)

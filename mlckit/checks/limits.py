@@ -8,6 +8,8 @@ MAX_COPIES = 4096  # of statements, after unrolling and vectorizing
 MAX_SANITIZED_STATEMENTS = 2 * 10**9
 MAX_STATEMENTS = 10**11
 MAX_GUARDED_STATEMENTS = 3 * 10**8  # `mk.build` sanitizes a first call up to this size
+MAX_THREAD_STEPS = 10**6  # statements that one simulated thread runs
+ENDS_A_RUN = ("out-of-bounds", "division-by-zero", "timeout")
 TIMEOUT_SECONDS = 30.0  # for each stage of a check
 
 
@@ -38,3 +40,21 @@ def too_large_to_check(cost: Cost, sanitize: bool) -> Finding | None:
             f"Check the program at a smaller size{way_out * (cost.statements <= MAX_STATEMENTS)}.",
         )
     return too_large_to_compile(cost)
+
+
+def too_large_to_simulate(cost: Cost) -> Finding | None:
+    if cost.steps > MAX_THREAD_STEPS:
+        return Finding(
+            "too-large",
+            f"One thread runs {cost.steps:,} statements; "
+            f"the simulator allows {MAX_THREAD_STEPS:,}.\n"
+            "Bind more of the loops to threads, or use a smaller size.",
+        )
+    if cost.statements > MAX_SANITIZED_STATEMENTS or cost.elements > MAX_ELEMENTS:
+        return Finding(
+            "too-large",
+            f"The threads run {cost.statements:,} statements on {cost.elements:,} elements; the "
+            f"simulator allows {MAX_SANITIZED_STATEMENTS:,} and {MAX_ELEMENTS:,}.\n"
+            "Use a smaller size.",
+        )
+    return None

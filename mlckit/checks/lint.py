@@ -51,7 +51,7 @@ def bound_to_gpu(cost: Cost) -> Finding | None:
     return Finding(
         "thread-binding",
         f"This program binds loops to {', '.join(cost.threads)}, which a CPU does not have.\n"
-        "For the CPU, use sch.parallel and sch.vectorize in place of sch.bind.",
+        'Pass target="gpu". Without a GPU, that runs it on the simulator.',
     )
 
 

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from mlckit.checks.evidence import element, unwritten_output
+from mlckit.checks.limits import ENDS_A_RUN
 from mlckit.ir.plain import PIPELINE, Unsupported
 from mlckit.ir.program import Array, Module, parameters
 from mlckit.ir.shadow import MAX_OPEN_TURNS, Sanitized, Site, add_tests
 from mlckit.report import Finding, in_order
 from mlckit.runtime import native
 from mlckit.runtime.targets import resolve
-
-_STOPS_THE_RUN = ("out-of-bounds", "division-by-zero", "timeout")
 
 
 @dataclass(frozen=True)
@@ -25,13 +24,15 @@ class Outcome:
     arrays: list[Array]  # the arguments after the run: what the loops mean, taken literally
 
 
-def sanitize(module: Module, given: Sequence[Array], inputs: int) -> Outcome:
+def sanitize(
+    module: Module, given: Sequence[Array], inputs: int, indices_only: bool = False
+) -> Outcome:
     """`given` holds the leading arguments, of which the first `inputs` must stay unchanged.
 
     Raises `plain.Unsupported`.
     """
     params = parameters(module)
-    tested = add_tests(module, inputs)
+    tested = add_tests(module, inputs, indices_only)
     compiled = native.Compiled(tested.module, resolve("cpu"), PIPELINE, **{"opt-level": 1})
 
     def run(watch: int) -> tuple[list[Array], list[Array], Array]:
@@ -51,7 +52,7 @@ def sanitize(module: Module, given: Sequence[Array], inputs: int) -> Outcome:
         # A race is logged with the other turn's time. A second run tells which turn that was.
         rival_log = run(watch=site.read(log)[0])[2] if site.kind == "race" else log
         findings.append(Finding(site.kind, _explain(site, log, rival_log)))
-    if not any(finding.kind in _STOPS_THE_RUN for finding in findings):
+    if not any(finding.kind in ENDS_A_RUN for finding in findings):
         for position, times in tested.write_times.items():
             if not extra[times].all():
                 findings.append(unwritten_output(params[position].name, extra[times] == 0))

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 
+from mlckit.runtime.cuda.driver import INSTALL
+
 _SECONDS = 180
 _REINSTALL = "Reinstall the kit in a fresh virtual environment."
 
@@ -56,12 +58,38 @@ print(len(course_files()), "notebooks,", len(in_course_order()), "exercises")
 """
 
 
+_BOUND = """
+import mlckit as mk
+sch = mk.schedule(program)
+for loop, axis in zip(sch.split(sch.get_loops("B")[0], [None, 64]), ("blockIdx.x", "threadIdx.x")):
+    sch.bind(loop, axis)
+"""
+_SIMULATOR = """
+assert (report := mk.check(sch, lambda a: 2 * a, "sim")), report
+print("runs GPU programs with no GPU")
+"""
+# A capability that is merely absent exits with 3, after printing its cause and the advice.
+_OPTIONAL = """
+from mlckit.runtime.cuda import driver
+try:
+    {}
+except driver.Unavailable as error:
+    print(error.cause, error.advice, sep="\\n")
+    raise SystemExit(3)
+"""
+_NVRTC = 'print("compiles for", mk.build(sch, "sim").resources()[0].arch)'
+_CUDA = """report = mk.check(sch, lambda a: 2 * a, "cuda")
+    assert report, " ".join(repr(report).split())
+    print("ran on {0.name} ({0.arch})".format(driver.find_device()))"""
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     name: str
     ok: bool
     detail: str
     mend: str = ""
+    optional: bool = False  # the course works without it
 
 
 def diagnose() -> Iterator[Diagnosis]:
@@ -78,10 +106,18 @@ def diagnose() -> Iterator[Diagnosis]:
         ("CPU kernel", _PROGRAM + _KERNEL, install),
         ("Checker", _PROGRAM + _WORKER, f"It must be able to start processes. {_REINSTALL}"),
         ("Course", _COURSE, _REINSTALL),
+        ("Simulator", _PROGRAM + _BOUND + _SIMULATOR, _REINSTALL),
     ):
         yield (diagnosis := _probe(name, code, mend))
         if not diagnosis.ok:
             return
+    yield _probe("NVRTC", _PROGRAM + _BOUND + _OPTIONAL.format(_NVRTC), INSTALL)
+    yield diagnose_cuda()
+
+
+def diagnose_cuda() -> Diagnosis:
+    mend = 'See what nvidia-smi says. Until then, use target="sim".'
+    return _probe("CUDA", _PROGRAM + _BOUND + _OPTIONAL.format(_CUDA), mend)
 
 
 def _probe(name: str, code: str, mend: str) -> Diagnosis:
@@ -91,6 +127,9 @@ def _probe(name: str, code: str, mend: str) -> Diagnosis:
             run = subprocess.run(command, cwd=empty, capture_output=True, timeout=_SECONDS)
         except subprocess.TimeoutExpired:
             return Diagnosis(name, False, f"no answer in {_SECONDS} s", mend)
+    if run.returncode == 3:
+        cause, advice = run.stdout.decode(errors="replace").splitlines()[-2:]
+        return Diagnosis(name, False, cause, advice, optional=True)
     lines = (run.stderr if run.returncode else run.stdout).decode(errors="replace").splitlines()
     if run.returncode not in (0, 1):
         return Diagnosis(name, False, f"crashed (exit status {run.returncode})", mend)

@@ -10,8 +10,8 @@ from mlckit.classroom import statements, student
 from mlckit.classroom.submission import Unreadable, read_cells
 from mlckit.grading.cases import questions
 from mlckit.grading.catalogue import ExerciseError, Source, find, in_course_order
-from mlckit.grading.rubric import Grade, grade, missing, tidy
-from mlckit.runtime.targets import Target
+from mlckit.grading.rubric import Grade, Venue, grade, missing, tidy
+from mlckit.report import Finding
 
 FORMAT = 1
 
@@ -57,7 +57,7 @@ def grade_files(
     sources: Sequence[Source],
     *,
     answered_chapters_only: bool,
-    target: Target,
+    target: str,
     seed: int,
     timeout: float,
 ) -> list[Result]:
@@ -73,7 +73,7 @@ def grade_files(
 
     def all_grades(grades: dict[str, Grade]) -> tuple[Grade, ...]:
         return tuple(
-            grades[s.id] if s.id in grades else missing(s, target, f"No function is called {s.id}.")
+            grades[s.id] if s.id in grades else missing(s, f"No function is called {s.id}.")
             for s in sources
         )
 
@@ -84,7 +84,7 @@ def grade_files(
 
 
 def _grade_file(
-    path: Path, sources: Sequence[Source], target: Target, seed: int, timeout: float
+    path: Path, sources: Sequence[Source], target: str, seed: int, timeout: float
 ) -> dict[str, Grade]:
     """A grade for each exercise that the file has an answer to."""
     code = statements.split(read_cells(path))
@@ -96,17 +96,20 @@ def _grade_file(
     for exercise_id, group in asked.items():
         answers = [next(replies) for _ in group]
         if "absent" not in answers[0]:
-            grades[exercise_id] = grade(group, answers, target, timeout)
+            grades[exercise_id] = grade(group, answers, Venue.of(group[0].source, target), timeout)
     return grades
 
 
 def as_json(results: Sequence[Result], seed: int) -> dict[str, Any]:
+    def listed(findings: Sequence[Finding]) -> list[dict[str, str]]:
+        return [{"kind": f.kind, "severity": f.severity, "message": f.message} for f in findings]
+
     def exercise(grade: Grade) -> dict[str, Any]:
         names = ("id", "status", "score", "max_score", "ran_on", "message")
-        findings = [
-            {"kind": f.kind, "severity": f.severity, "message": f.message} for f in grade.findings
-        ]
-        return {name: getattr(grade, name) for name in names} | {"findings": findings}
+        row = {name: getattr(grade, name) for name in names} | {"findings": listed(grade.findings)}
+        if device := grade.also_ran_on:
+            row["also_ran_on"] = vars(device) | {"findings": listed(device.findings)}
+        return row
 
     def submission(result: Result) -> dict[str, Any]:
         names = ("student", "file", "score", "max_score", "problem")

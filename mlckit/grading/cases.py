@@ -1,7 +1,7 @@
 """The grader's side of one case: the request to send, and the verdict on the reply."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from mlckit.ir import program as programs
 from mlckit.ir.nest import read_nest
 from mlckit.ir.program import Array, Param, describe
 from mlckit.ir.records import Nest
-from mlckit.report import Finding
+from mlckit.launches import Launch
+from mlckit.report import Finding, Report
 from mlckit.runtime import native, worker
 from mlckit.runtime.targets import Target
 
@@ -63,23 +64,27 @@ def _question(source: Source, case: Case, seed: int) -> Question:
     return Question(source, case, trial, request)
 
 
-def findings_for(question: Question, reply: Reply, target: Target, timeout: float) -> list[Finding]:
+def report_on(question: Question, reply: Reply, target: Target, timeout: float) -> Report:
     """The reply comes from a student's process, so nothing about its form can be assumed."""
     try:
+        if "blank" in reply:
+            return Report((Finding("error", str(reply["blank"])),), target.ran_on)
         if "failure" in reply:
             finding = Finding(reply["failure"]["kind"], str(reply["failure"]["message"]))
-            return [finding if finding.kind in _FAILURES else _UNREADABLE]
+            return Report((finding if finding.kind in _FAILURES else _UNREADABLE,), target.ran_on)
         if question.source.spec.kind == "numpy":
-            return list(_judge_arrays(question.trial, reply["inputs"], reply["arrays"]))
+            findings = _judge_arrays(question.trial, reply["inputs"], reply["arrays"])
+            return Report(tuple(findings), target.ran_on)
         saved, start = str(reply["module"]), str(reply.get("start"))
         steps = [
             SavedStep(int(s["number"]), str(s["call"]), str(s["after"]))
             for s in reply.get("steps", ())
         ]
     except (KeyError, TypeError, ValueError, AttributeError):
-        return [_UNREADABLE]
-    judge = Judge(question.trial, target, timeout=timeout, output_dtypes=True)
-    return list(judge.blame(judge.report(saved), start, steps)[0].findings)
+        return Report((_UNREADABLE,), target.ran_on)
+    # By the time that an answer reaches a real GPU, the simulator has tested its accesses.
+    judge = Judge(question.trial, target, target.ran_on != "cuda", timeout, output_dtypes=True)
+    return judge.blame(judge.report(saved), start, steps)[0]
 
 
 _FAILURES = ("signature", "error", "crash", "timeout", "too-large")
@@ -110,10 +115,11 @@ def _judge_arrays(trial: Trial, inputs: list[Array], outputs: list[Array]) -> It
     )
 
 
-def complaints(question: Question, reply: Reply) -> list[str | None]:
+def complaints(question: Question, reply: Reply, report: Report) -> list[str | None]:
     """For each requirement, None or what is missing. Only the worker loads a student's module."""
     source, reads = question.source, reply.get("element_reads")
     facts = {
+        "launches": [asdict(launch) for launch in report.launches],
         "made_by_te": reply.get("te") is True,
         "element_reads": reads if type(reads) is int else 0,
     }
@@ -131,6 +137,7 @@ def judge_requirements(
     folder: str, case: Case, facts: dict[str, Any], saved: str | None
 ) -> Iterator[str | None]:
     nest = Nest("main", ()) if saved is None else read_nest(programs.load(saved), "main")
+    facts["launches"] = tuple(map(Launch.from_dict, facts["launches"]))
     for requirement in Source(Path(folder)).spec.requirements:
         try:
             yield requirement.test(Work(case, nest, **facts))

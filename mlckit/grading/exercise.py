@@ -16,8 +16,7 @@ from mlckit.grading import progress
 from mlckit.grading.answers import Reply, Request, ask, timed_out
 from mlckit.grading.cases import questions
 from mlckit.grading.catalogue import Answer, Source, find
-from mlckit.grading.rubric import Grade, grade
-from mlckit.runtime.targets import resolve
+from mlckit.grading.rubric import Grade, Venue, grade
 
 _hints_shown: Counter[Path] = Counter()  # kept here so that a fresh `mk.exercise(...)` carries on
 
@@ -78,7 +77,7 @@ def grade_answer(
     source: Source, answer: Answer, target: Any = None, timeout: float = TIMEOUT_SECONDS
 ) -> Grade:
     """The answer's Python runs in this process. The programs that it makes run in the worker."""
-    where, asked = resolve("cpu" if target is None else target), questions(source, seed=0)
+    where, asked = Venue.of(source, target), questions(source, seed=0)
     replies: list[Reply] = []
     for question in asked:
         hung = replies and replies[-1] == timed_out(source.id, timeout)

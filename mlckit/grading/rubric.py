@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from mlckit.display import Displayed
 from mlckit.grading.answers import Reply
-from mlckit.grading.cases import Question, complaints, findings_for
+from mlckit.grading.cases import Question, complaints, report_on
 from mlckit.grading.catalogue import Source
-from mlckit.report import BLOCK_KINDS, Finding, in_order
-from mlckit.runtime.targets import Target
+from mlckit.report import BLOCK_KINDS, Finding, Report, in_order
+from mlckit.runtime.targets import Target, resolve
 
 Status = Literal["passed", "partial", "failed", "missing"]
 
@@ -24,6 +24,33 @@ class Part:
     max_score: float
 
 
+@dataclass(frozen=True)
+class Venue:
+    """Where an exercise is scored, and the real GPU that it also runs on, if there is one."""
+
+    scored_on: Target
+    device: Target | None = None
+    device_counts: bool = False
+
+    @classmethod
+    def of(cls, source: Source, target: Any) -> "Venue":
+        """A GPU exercise is scored on the simulator, so that its score is the same everywhere."""
+        asked = resolve("cpu" if target is None else target)
+        if not source.spec.gpu:
+            return cls(asked if asked.ran_on == "cpu" else resolve("cpu"))
+        best = resolve("sim" if target == "sim" else "gpu")
+        insisted = asked.ran_on == "cuda" and target != "gpu"
+        return cls(resolve("sim"), best if best.ran_on == "cuda" else None, insisted)
+
+
+@dataclass(frozen=True)
+class DeviceRun:
+    ran_on: str
+    ok: bool
+    seconds: float | None  # for one call, in the first case that ran
+    findings: tuple[Finding, ...]
+
+
 @dataclass(frozen=True, repr=False)
 class Grade(Displayed):
     id: str
@@ -34,6 +61,7 @@ class Grade(Displayed):
     findings: tuple[Finding, ...] = ()
     parts: tuple[Part, ...] = ()
     message: str = ""  # why an answer is missing
+    also_ran_on: DeviceRun | None = None
 
     @property
     def ok(self) -> bool:
@@ -43,8 +71,9 @@ class Grade(Displayed):
         return self.ok
 
 
-def missing(source: Source, target: Target, message: str) -> Grade:
-    return Grade(source.id, "missing", 0, source.spec.points, target.ran_on, message=message)
+def missing(source: Source, message: str) -> Grade:
+    ran_on = "sim" if source.spec.gpu else "cpu"
+    return Grade(source.id, "missing", 0, source.spec.points, ran_on, message=message)
 
 
 def tidy(score: float) -> float:
@@ -53,19 +82,26 @@ def tidy(score: float) -> float:
 
 
 def grade(
-    questions: Sequence[Question], replies: Sequence[Reply], target: Target, timeout: float
+    questions: Sequence[Question], replies: Sequence[Reply], venue: Venue, timeout: float
 ) -> Grade:
     source, spec, count = questions[0].source, questions[0].source.spec, len(questions)
     if all("blank" in reply for reply in replies):
-        return missing(source, target, str(replies[0]["blank"]))
+        return missing(source, str(replies[0]["blank"]))
+
+    pairs = list(zip(questions, replies, strict=True))
+    reports = [report_on(question, reply, venue.scored_on, timeout) for question, reply in pairs]
+    on_device = {
+        n: report_on(*pairs[n], venue.device, timeout)
+        for n, report in enumerate(reports)
+        if venue.device and report.ok
+    }
 
     parts, first_of_kind = [], dict[str, list[Finding]]()
     right = declared = 0
-    for question, reply in zip(questions, replies, strict=True):
-        if "blank" in reply:
-            found = [Finding("error", str(reply["blank"]))]
-        else:
-            found = findings_for(question, reply, target, timeout)
+    for n, question in enumerate(questions):
+        found = reports[n].findings
+        if venue.device_counts and n in on_device:
+            found = in_order(found + on_device[n].findings)
         errors = {finding.kind for finding in found if finding.severity == "error"}
         values_right = errors <= {*BLOCK_KINDS}
         right, declared = right + values_right, declared + (not errors)
@@ -82,8 +118,8 @@ def grade(
         parts.append(Part("Axes declared correctly", met, score, spec.declaration_points))
 
     verdicts = [
-        complaints(question, reply)
-        for question, reply, part in zip(questions, replies, parts, strict=False)
+        complaints(question, reply, report)
+        for (question, reply), report, part in zip(pairs, reports, parts, strict=False)
         if spec.requirements and part.met
     ]
     earns = True
@@ -101,9 +137,17 @@ def grade(
     score = tidy(sum(part.score for part in parts))
     clean = all(finding.severity == "warning" for finding in findings)
     status: Status = "passed" if clean else "partial" if score else "failed"
-    return Grade(
-        source.id, status, score, spec.points, target.ran_on, in_order(findings), tuple(parts)
+    result = Grade(
+        source.id, status, score, spec.points, venue.scored_on.ran_on, in_order(findings)
     )
+    return replace(result, parts=tuple(parts), also_ran_on=_device_run(list(on_device.values())))
+
+
+def _device_run(reports: list[Report]) -> DeviceRun | None:
+    if not reports:
+        return None
+    errors = next((report.findings for report in reports if not report.ok), ())
+    return DeviceRun(reports[0].ran_on, not errors, reports[0].seconds, errors)
 
 
 def _at(question: Question, finding: Finding) -> Finding:

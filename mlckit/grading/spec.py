@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 from mlckit.ir.program import Program
 from mlckit.ir.records import Nest
+from mlckit.launches import Counters, Launch
 
 FORMAT = 1
 
@@ -21,6 +22,11 @@ class Work:
     nest: Nest  # has no rows for a NumPy answer
     made_by_te: bool = False
     element_reads: int = 0  # single elements that a NumPy answer read from its inputs
+    launches: tuple[Launch, ...] = ()  # of a GPU answer, on the simulator
+
+    @property
+    def counters(self) -> Counters:
+        return Counters.of(self.launches)
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Spec:
     inputs: Callable[..., Sequence[Sequence[int]]] | None = None  # the input shapes of a case
     start: Callable[..., Program] | None = None  # what a schedule or module answer is given
     dtype: str = "float32"
+    gpu: bool = False  # whether the answer runs on a GPU, and is scored on the simulator
     order: int = 0
     value_points: int = 0
     declaration_points: int = 0

@@ -78,10 +78,13 @@ def misdeclared_axes(module: Module) -> Iterator[MisdeclaredAxis]:
             if kind == "spatial":
                 wrong = not any(chooses) and (block.init is not None or any(in_place))
             else:
-                # A scan reads its earlier results, and a scatter-add mixes two axes in one index.
-                alone = any(index.same_as(axis.var) for index in last.indices)
-                wrong = kind == "reduce" and all(chooses) and all(in_place)
-                wrong = wrong and (alone or block.init is not None or not rereads)
+                # A scan reads along the axis, and a scatter-add mixes two axes in one index.
+                alone = [n for n, index in enumerate(last.indices) if index.same_as(axis.var)]
+                if alone:
+                    independent = all(read.indices[alone[0]].same_as(axis.var) for read in rereads)
+                else:
+                    independent = all(in_place) and (block.init is not None or not rereads)
+                wrong = kind == "reduce" and all(chooses) and independent
             if wrong:
                 target, text = show.element(last.buffer, last.indices), show.header(last)
                 names = str(block.name_hint), str(axis.var.name), str(kind)

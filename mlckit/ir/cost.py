@@ -6,7 +6,18 @@ from dataclasses import dataclass
 import tvm
 from tvm import s_tir, tirx
 
-from mlckit.ir.nodes import Node, Path, constant, find, key, loads, loops_in, walk
+from mlckit.ir.nodes import (
+    Node,
+    Path,
+    constant,
+    find,
+    key,
+    launches_as_loops,
+    loads,
+    loops_in,
+    thread_of,
+    walk,
+)
 from mlckit.ir.program import Module
 
 _EXPANDED = (tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED)
@@ -17,6 +28,7 @@ _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
 @dataclass(frozen=True)
 class Cost:
     statements: int  # executed, at most, with a `while` counted as one turn
+    steps: int  # the most that one GPU thread executes
     flops: int
     elements: int  # in all buffers
     largest_buffer: str
@@ -29,20 +41,24 @@ class Cost:
 
 def read_cost(module: Module) -> Cost:
     func = module["main"]
-    statements = list(walk(func.body))
+    statements = list(walk(launches_as_loops(func.body)))
     extents = _extents(statements)
     buffers = [param for param in func.params if tirx.is_buffer_var(param)]
     buffers += [b for block in find(func.body, s_tir.SBlock) for b in block.alloc_buffers]
     buffers += [allocation.buffer for allocation in find(func.body, tirx.AllocBuffer)]
     sizes = [(_size(buffer), str(buffer.name)) for buffer in buffers]
 
-    executed = flops = copies = length = 0
+    executed = steps = flops = copies = length = 0
     widest = (0, "")
     for stmt, path in statements:
         if not isinstance(stmt, tirx.BufferStore | tirx.Evaluate):
             continue
         loops = loops_in(path)
-        runs = math.prod(extents[key(loop)] for loop in loops if not _skips(loop, stmt, path))
+        turns = {
+            _axis_of(loop): extents[key(loop)] for loop in loops if not _skips(loop, stmt, path)
+        }
+        runs = math.prod(turns.values())
+        steps += math.prod(count for axis, count in turns.items() if isinstance(axis, int))
         executed += runs
         expansions = _expansions(loops, extents)
         copies += math.prod(count for count, _ in expansions)
@@ -52,12 +68,10 @@ def read_cost(module: Module) -> Cost:
             if any(load.source.same_as(stmt.buffer) for load in loads(stmt.value)):
                 length += max(1, runs // _size(stmt.buffer))
 
-    bound = [loop.thread_binding for loop in find(func.body, tirx.For)]
-    bound += [
-        attr.node for attr in find(func.body, tirx.AttrStmt) if attr.attr_key == "thread_extent"
-    ]
+    bound = {thread[1] for stmt, _ in statements if (thread := thread_of(stmt))}
     return Cost(
         statements=executed,
+        steps=steps,
         flops=flops,
         elements=sum(size for size, _ in sizes),
         largest_buffer=max(sizes, default=(0, ""))[1],
@@ -65,8 +79,14 @@ def read_cost(module: Module) -> Cost:
         widest_loop=widest[1],
         reduction_length=max(1, length),
         arithmetic=tuple(sorted({str(op.ty) for op in find(func.body, *_ARITHMETIC, tvm.ir.Call)})),
-        threads=tuple(sorted({str(axis.thread_tag) for axis in bound if axis is not None})),
+        threads=tuple(sorted(bound)),
     )
+
+
+def _axis_of(loop: Node) -> str | int:
+    """Loops bound to one GPU axis are the same threads, so they count once."""
+    thread = thread_of(loop)
+    return thread[1] if thread and not thread[1].startswith("vthread") else key(loop)
 
 
 def _size(buffer: Node) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from mlckit.ir.nodes import Node, children, constant, key, loads, variables
+from mlckit.ir.nodes import Node, children, constant, find, key, launches_as_loops, loads, variables
 from mlckit.ir.printer import Printer
 from mlckit.ir.program import Module, shape_of, written_buffers
 from mlckit.ir.records import Axis, AxisKind, Block, Buffer, Loop, LoopKind, Nest, Row, Statement
@@ -52,6 +52,8 @@ class _Reader:
             else:
                 self.line(f"{self.print.define(param)}: {param.ty}", 0)
         body = func.body
+        if find(body, tirx.AttrStmt):
+            body = launches_as_loops(body)
         if isinstance(body, s_tir.SBlockRealize) and not body.block.iter_vars:
             for annotation in self.annotations(body.block):
                 self.line(f"# {annotation}", 0)

@@ -66,6 +66,28 @@ def loops_in(path: Path) -> list[Node]:
     return [stmt for stmt in path if isinstance(stmt, tirx.For)]
 
 
+def thread_of(stmt: Node) -> tuple[Node, str, Node] | None:
+    """The variable, the GPU axis and the extent, for a bound loop or a `T.launch_thread`."""
+    if isinstance(stmt, tirx.For) and stmt.thread_binding is not None:
+        return stmt.loop_var, str(stmt.thread_binding.thread_tag), stmt.extent
+    if isinstance(stmt, tirx.AttrStmt) and stmt.attr_key in ("thread_extent", "virtual_thread"):
+        return stmt.node.var, str(stmt.node.thread_tag), stmt.value
+    return None
+
+
+def launches_as_loops(body: Node) -> Node:
+    """Each `T.launch_thread` written as a bound loop, so that there is one form to read."""
+
+    def as_loop(attr: Node) -> Node:
+        if not (thread := thread_of(attr)):
+            return attr
+        var, _, extent = thread
+        start = tirx.const(0, var.ty.dtype)
+        return tirx.For(var, start, extent, tirx.ForKind.THREAD_BINDING, attr.body, attr.node)
+
+    return tvm_ffi.structural_map(body, (tirx.AttrStmt, as_loop))
+
+
 def definitions(stmt: Node) -> list[tuple[Node, Node]]:
     """The variables that a statement defines from other expressions, with those expressions."""
     if isinstance(stmt, tirx.Bind):

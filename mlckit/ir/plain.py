@@ -11,7 +11,19 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from mlckit.ir.nodes import Node, children, constant, key, loads, op_name, substitute
+from mlckit.ir.nodes import (
+    Dependencies,
+    Node,
+    children,
+    constant,
+    find,
+    key,
+    launches_as_loops,
+    loads,
+    op_name,
+    substitute,
+    thread_of,
+)
 from mlckit.ir.printer import Printer
 from mlckit.ir.program import Module
 
@@ -73,13 +85,16 @@ class Rewriter:
         # TVM moves each scratch buffer into the innermost loop that holds all its uses. Inside a
         # parallel loop that gives each iteration its own copy, so do the same here.
         module = s_tir.transform.LowerInitBlock()(module)
-        self.func = s_tir.transform.PlanAndUpdateBufferAllocationLocation()(module)["main"]
+        func = s_tir.transform.PlanAndUpdateBufferAllocationLocation()(module)["main"]
+        self.func = func.with_body(launches_as_loops(func.body))
+        self.on_gpu = any(map(thread_of, find(self.func.body, tirx.For)))
+        self.depends = Dependencies(self.func.body)
         self.extra: list[Node] = []  # parameters to add; the caller passes zeros for them
         self.loops: list[Node] = []  # around the statement being rewritten
         self.block = ""
         self.statement_text = ""
         self.print = Printer()
-        self._storage = {key(param): param for param in self.func.params}
+        self.storage = {key(param): param for param in self.func.params}
         self._views: dict[int, Node] = {}
 
     def on_read(self, access: Access) -> Code:
@@ -138,7 +153,7 @@ class Rewriter:
             name = op_name(stmt.value) if isinstance(stmt.value, tvm.ir.Call) else ""
             if name in ("break_loop", "continue_loop"):
                 return [stmt]
-            return [] if name == "assume" else self.watch(stmt.value)
+            return [] if name in ("assume", "tvm_storage_sync") else self.watch(stmt.value)
         raise Unsupported(f"a {type(stmt).__name__} statement")
 
     def store_statement(self, stmt: Node) -> Code:
@@ -147,7 +162,7 @@ class Rewriter:
 
     def assignment(self, stmt: Node) -> Node:
         target = self.access(stmt.buffer, stmt.indices).root
-        return store(self._storage[key(target.buffer)], self.value(stmt.value), *target.indices)
+        return store(self.storage[key(target.buffer)], self.value(stmt.value), *target.indices)
 
     def watch(self, expr: Node) -> Code:
         """The hooks' code for everything that evaluating `expr` does, in order."""
@@ -177,6 +192,13 @@ class Rewriter:
         """
         if isinstance(expr, tvm.ir.Call) and op_name(expr) == "if_then_else":
             return list(expr.args)
+        if self.on_gpu and isinstance(expr, tirx.And | tirx.Or) and expr.ty.is_scalar():
+            sides = (
+                [expr.b, tirx.const(False)]
+                if isinstance(expr, tirx.And)
+                else [tirx.const(True), expr.b]
+            )
+            return [expr.a, *sides]  # CUDA's are C's
         if isinstance(expr, tirx.Select) and expr.condition.ty.is_scalar():
             sides = [expr.true_value, expr.false_value]
             in_vector = any(loop.kind == tirx.ForKind.VECTORIZED for loop in self.loops)
@@ -188,12 +210,14 @@ class Rewriter:
 
         def redirect(node: Node) -> Node:
             source = self._resolve(node.source, list(node.indices), []).root
-            return load(self._storage[key(source.buffer)], *source.indices)
+            return load(self.storage[key(source.buffer)], *source.indices)
 
         def make_lazy(node: Node) -> Node:
             return tirx.if_then_else(*branches) if (branches := self._branches(node)) else node
 
-        expr = tvm_ffi.structural_map(expr, [(tirx.Let, _inline), (tirx.Select, make_lazy)])
+        expr = tvm_ffi.structural_map(
+            expr, [(tirx.Let, _inline), ((tirx.Select, tirx.And, tirx.Or), make_lazy)]
+        )
         return tvm_ffi.structural_map(expr, (tvm.ir.TensorLoad, redirect))
 
     def access(self, buffer: Node, indices: Node) -> Access:
@@ -202,7 +226,7 @@ class Rewriter:
     def _resolve(self, buffer: Node, indices: list[Node], written_as: list[Node]) -> Access:
         view = self._views.get(key(buffer))
         if view is None:
-            if key(buffer) not in self._storage:
+            if key(buffer) not in self.storage:
                 raise Unsupported(f"buffer {buffer.name}, whose memory comes from elsewhere")
             return Access(buffer, indices, written_as)
         source, outer = view(indices)
@@ -235,7 +259,15 @@ class Rewriter:
         self.loops.pop()
         start, extent, serial = self.value(loop.min), self.value(loop.extent), tirx.ForKind.SERIAL
         rewritten = tirx.For(loop.loop_var, start, extent, serial, sequence(body), step=loop.step)
-        return [*code, *before, rewritten]
+        return [*code, *before, *when(self._repeats_for_other_threads(loop), [], [rewritten])]
+
+    def _repeats_for_other_threads(self, loop: Node) -> Node:
+        """In a cooperative fetch, all threads share one pass. They do not each make their own."""
+        if not (thread := thread_of(loop)):
+            return tirx.const(False)
+        same = (other for other in self.loops if (thread_of(other) or [0, 0])[1] == thread[1])
+        unused = [other for other in same if key(other.loop_var) not in self.depends.of(loop)]
+        return any_of([tirx.NE(other.loop_var, other.min) for other in unused])
 
     def _block(self, realize: Node) -> Code:
         block, outer = realize.block, self.block
@@ -256,7 +288,7 @@ class Rewriter:
 
     def _allocate(self, buffer: Node) -> Code:
         _require_fixed_shape(buffer)
-        self._storage[key(buffer)] = self.new_buffer(buffer.shape, buffer.dtype, buffer.name)
+        self.storage[key(buffer)] = self.new_buffer(buffer.shape, buffer.dtype, buffer.name)
         return self.on_allocate(buffer)
 
     def _match(self, view: Node) -> None:

@@ -49,6 +49,9 @@ class Printer:
             self._names[key(var)] = name
         return self._names[key(var)]
 
+    def rename(self, var: Node, name: str) -> None:
+        self._names[key(var)] = name
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         outer = dict(self._names)
@@ -108,6 +111,8 @@ class Printer:
             return f"(not {self(expr.a, 3)})" if tightness > 3 else f"not {self(expr.a, 3)}"
         if kind is tirx.Cast:
             return f"T.{expr.ty.dtype}({self(expr.value)})"
+        if kind is tirx.Ramp and constant(expr.stride) == 1:
+            return f"{self(expr.base)} : {self(expr.base, 9)} + {self(expr.lanes)}"
         if kind is tirx.Select:
             return f"T.Select({self.join([expr.condition, expr.true_value, expr.false_value])})"
         if kind is tvm.ir.Call:

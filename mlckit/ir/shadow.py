@@ -12,7 +12,7 @@ import tvm
 from tvm import tirx
 
 from mlckit.ir.nest import LOOP_KINDS
-from mlckit.ir.nodes import Dependencies, Node, constant, key, loads
+from mlckit.ir.nodes import Node, constant, key, loads
 from mlckit.ir.plain import Access, Code, Rewriter, any_of, load, store, when, wide
 from mlckit.ir.program import Array, Module, Param, parameters, shape_of, written_buffers
 
@@ -64,9 +64,12 @@ class Sanitized:
     write_times: dict[int, int]  # a parameter's position -> that of its write times in `extra`
 
 
-def add_tests(module: Module, inputs: int) -> Sanitized:
-    """The first `inputs` parameters must not be written. Raises `plain.Unsupported`."""
-    return _Tests(module, inputs).run()
+def add_tests(module: Module, inputs: int, indices_only: bool = False) -> Sanitized:
+    """The first `inputs` parameters must not be written. Raises `plain.Unsupported`.
+
+    `indices_only` leaves out the tests that depend on the order of execution.
+    """
+    return _Tests(module, inputs, indices_only).run()
 
 
 @dataclass(frozen=True)
@@ -88,10 +91,10 @@ class _Shadow:
 
 
 class _Tests(Rewriter):
-    def __init__(self, module: Module, inputs: int) -> None:
+    def __init__(self, module: Module, inputs: int, indices_only: bool) -> None:
         super().__init__(module)
         self.inputs = {key(param) for param in list(self.func.params)[:inputs]}
-        self.depends = Dependencies(self.func.body)
+        self.indices_only = indices_only
         self.log = tirx.decl_buffer([tirx.Var("size", "int64")], "int64", "log", layout=None)
         self.log_size = 1
         self.counters = tirx.decl_buffer([2], "int64", "counters", scope="local", layout=None)
@@ -105,7 +108,7 @@ class _Tests(Rewriter):
 
     def run(self) -> Sanitized:
         written, write_times = written_buffers(self.func), {}
-        for position, param in enumerate(self.func.params):
+        for position, param in enumerate([] if self.indices_only else self.func.params):
             if tirx.is_buffer_var(param) and (
                 key(param) in written or position >= len(self.inputs)
             ):
@@ -197,6 +200,8 @@ class _Tests(Rewriter):
 
     def on_write(self, access: Access) -> Code:
         code, access = self.bounds(access, "writes"), access.root
+        if self.indices_only:
+            return code
         shadow = self.shadows[key(access.buffer)]
         if key(access.buffer) in self.inputs:
             code += self.report_access("input-modified", access, "writes")
@@ -225,6 +230,8 @@ class _Tests(Rewriter):
         return when(tirx.EQ(wide(divisor), wide(0)), [*failure, _stop()])
 
     def on_allocate(self, buffer: Node) -> Code:
+        if self.indices_only:
+            return []
         born, code = self.tick("born")
         self.shadow(buffer, born)
         return code
@@ -264,7 +271,7 @@ class _Tests(Rewriter):
     def follows_data(self, loop: Node) -> bool:
         if constant(loop.extent) is not None:
             return False
-        return bool(self.depends.of(loop.extent) & {*self.shadows, *map(key, self.func.params)})
+        return bool(self.depends.of(loop.extent) & set(self.storage))
 
 
 def _stop() -> Node:

@@ -4,8 +4,9 @@ from typing import Any
 
 import mlckit.views  # noqa: F401 (importing it registers the pictures)
 from mlckit.checks.bench import bench
+from mlckit.checks.build import build
 from mlckit.checks.check import check
-from mlckit.checks.kernel import KernelError, build
+from mlckit.checks.threads import threads
 from mlckit.grading.exercise import exercise
 from mlckit.grading.progress import progress
 from mlckit.ir.program import Program, as_module, pick_function
@@ -13,6 +14,7 @@ from mlckit.ir.recording import Schedule
 from mlckit.ir.records import Listing
 from mlckit.ir.steps import current_listing, listing
 from mlckit.ir.steps import read_steps as steps
+from mlckit.report import KernelError
 
 __all__ = [
     "KernelError",
@@ -24,6 +26,7 @@ __all__ = [
     "schedule",
     "show",
     "steps",
+    "threads",
 ]
 
 

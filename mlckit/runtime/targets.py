@@ -8,24 +8,40 @@ from typing import Any
 import psutil
 import tvm
 
+from mlckit.runtime.cuda.device import load_runtime
+from mlckit.runtime.cuda.driver import Unavailable, find_device
+
 
 @dataclass(frozen=True)
 class Target:
     ran_on: str
-    config: str  # JSON for `tvm.target.Target`
+    config: str = ""  # JSON for `tvm.target.Target`, on the CPU
+    note: str = ""  # why this is not what was asked for
 
 
 def resolve(target: Any) -> Target:
-    """`target` is a name, or a `tvm.target.Target`."""
+    """`target` is a name, or a `tvm.target.Target`. Raises `driver.Unavailable` for "cuda"."""
     if isinstance(target, tvm.target.Target):
-        if target.kind.name != "llvm":
-            raise ValueError(f'mlckit runs "llvm" targets, but this one is "{target.kind.name}".')
-        return Target("cpu", str(target))
+        if target.kind.name == "llvm":
+            return Target("cpu", str(target))
+        if target.kind.name != "cuda":
+            raise ValueError(f'mlckit runs "llvm" and "cuda" targets, not "{target.kind.name}".')
+        target = "cuda"
     if target == "cpu":
         return _this_processor()
-    if target in ("cuda", "sim", "gpu"):
-        raise ValueError(f"This version of mlckit has no GPU support, so {target!r} cannot run.")
-    raise ValueError(f'Unknown target {target!r}. Use "cpu" or a tvm.target.Target.')
+    if target == "sim":
+        return Target("sim")
+    if target not in ("cuda", "gpu"):
+        names = '"cpu", "gpu", "cuda", "sim"'
+        raise ValueError(f"Unknown target {target!r}. Use {names} or a tvm.target.Target.")
+    try:
+        find_device()
+        load_runtime()
+    except Unavailable as error:
+        if target == "cuda":
+            raise
+        return Target("sim", note=f"This ran on the simulator ({error.cause}).")
+    return Target("cuda")
 
 
 @cache

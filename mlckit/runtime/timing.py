@@ -20,6 +20,7 @@ class Timing:
     label: str
     samples: tuple[float, ...]  # seconds a call
     flops: float | None
+    ran_on: str
 
     @property
     def median(self) -> float:

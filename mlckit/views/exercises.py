@@ -11,6 +11,7 @@ from mlckit.grading.progress import Progress
 from mlckit.grading.rubric import Grade, Part, tidy
 from mlckit.views.page import render
 from mlckit.views.reports import findings_text
+from mlckit.views.timings import duration
 
 _GLYPHS = {"passed": "✓", "partial": "◐", "failed": "✗", "missing": "○"}
 _HEADLINES = {
@@ -55,11 +56,24 @@ def _hints_html(hints: Hints) -> str:
     return render("prose.html", prose=_markdown(_hints_text(hints)))
 
 
+def _on_device(grade: Grade) -> list[str]:
+    if not (device := grade.also_ran_on):
+        return []
+    if device.ok and device.seconds:
+        return [f"Also right on {device.ran_on}, where one call takes {duration(device.seconds)}."]
+    return [f"It fails on {device.ran_on}: {device.findings[0].message}"]
+
+
 @display.html.register
 def _grade_html(grade: Grade) -> str:
     parts = [(_status(part), part.title, _marks(part)) for part in grade.parts]
     return render(
-        "grade.html", grade=grade, parts=parts, glyphs=_GLYPHS, headline=_HEADLINES[grade.status]
+        "grade.html",
+        grade=grade,
+        notes=_on_device(grade),
+        parts=parts,
+        glyphs=_GLYPHS,
+        headline=_HEADLINES[grade.status],
     )
 
 
@@ -67,7 +81,9 @@ def _grade_html(grade: Grade) -> str:
 def _grade_text(grade: Grade) -> str:
     lines = [f"{grade.id}: {grade.status}, {grade.score}/{grade.max_score} on {grade.ran_on}"]
     lines += [f"  {_GLYPHS[_status(part)]} {part.title} ({_marks(part)})" for part in grade.parts]
-    return "\n".join([*lines, *filter(None, [grade.message]), *findings_text(grade.findings)])
+    return "\n".join(
+        [*lines, *filter(None, [grade.message]), *findings_text(grade.findings), *_on_device(grade)]
+    )
 
 
 def _summary(progress: Progress) -> str:

@@ -6,6 +6,7 @@ from mlckit import display
 from mlckit.checks.kernel import Kernel
 from mlckit.report import Finding, Report
 from mlckit.views.page import render
+from mlckit.views.timings import duration
 
 
 def findings_text(findings: Iterable[Finding]) -> list[str]:
@@ -24,24 +25,31 @@ def _headline(report: Report) -> str:
     return "Passed, with warnings" if report.findings else "Passed"
 
 
+def _notes(report: Report) -> list[str]:
+    timed = [f"One call takes {duration(report.seconds)} on the GPU."] if report.seconds else []
+    return [*report.notes, *timed]
+
+
 @display.html.register
 def _report_html(report: Report) -> str:
     step = report.guilty_step and display.html(report.guilty_step)
-    return render("report.html", report=report, headline=_headline(report), step=step)
+    return render(
+        "report.html", report=report, headline=_headline(report), step=step, notes=_notes(report)
+    )
 
 
 @display.text.register
 def _report_text(report: Report) -> str:
     lines = [f"{_headline(report)} on {report.ran_on}.", *findings_text(report.findings)]
     step = [repr(report.guilty_step)] if report.guilty_step else []
-    return "\n".join([*lines, *report.notes, *step])
+    return "\n".join([*lines, *_notes(report), *step])
 
 
 @display.text.register
 def _kernel_text(kernel: Kernel) -> str:
     inputs, outputs = kernel.params[: kernel.input_count], kernel.params[kernel.input_count :]
     signature = f"({', '.join(map(str, inputs))}) -> {', '.join(map(str, outputs))}"
-    return f"kernel {kernel.name}{signature} on {kernel.ran_on}"
+    return f"kernel {kernel.name}{signature} on {kernel.ran_on}\n{kernel.note}".strip()
 
 
 @display.html.register

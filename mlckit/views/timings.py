@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from mlckit import display
 from mlckit.runtime.timing import Timings
 from mlckit.views.page import render
+from mlckit.views.tables import Table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,7 +35,7 @@ def _rows(timings: Timings) -> list[tuple[str, ...]]:
     first = timings.timings[0].median
     return [
         (
-            timing.label,
+            timing.label + f" (on {timing.ran_on})" * (timing.ran_on != timings.ran_on),
             duration(timing.median),
             f"{timing.spread:.0%}",
             _figures(timing.gflops) if timing.gflops else "–",
@@ -84,18 +85,16 @@ def _as_image(figure: "Figure") -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()
 
 
+def _table(timings: Timings) -> Table:
+    note = "The spread runs from the fastest sample to the slowest. Speed-up is over the first row."
+    return Table(f"Time for one call on {timings.ran_on}", _HEADINGS, _rows(timings), note)
+
+
 @display.html.register
 def _timings_html(timings: Timings) -> str:
-    image = _as_image(_chart(timings))
-    return render(
-        "timings.html", timings=timings, headings=_HEADINGS, rows=_rows(timings), image=image
-    )
+    return render("timings.html", table=_table(timings), image=_as_image(_chart(timings)))
 
 
 @display.text.register
 def _timings_text(timings: Timings) -> str:
-    rows = [(f"on {timings.ran_on}", *_HEADINGS[1:]), *_rows(timings)]
-    width = max(len(row[0]) for row in rows)
-    return "\n".join(
-        row[0].ljust(width) + "".join(cell.rjust(10) for cell in row[1:]) for row in rows
-    )
+    return _table(timings).text()

@@ -1,0 +1,138 @@
+"""Prepares a program for a GPU, runs it on the simulator, and puts what failed into words."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from mlckit.checks import limits
+from mlckit.checks.bindings import binding_faults, memory_faults
+from mlckit.checks.evidence import element, unwritten_output
+from mlckit.checks.sanitizer import sanitize
+from mlckit.ir import lowering
+from mlckit.ir.cost import read_cost
+from mlckit.ir.plain import Unsupported
+from mlckit.ir.program import Array, Module, parameters
+from mlckit.launches import Dim3, Launch
+from mlckit.report import Finding, KernelError, in_order
+from mlckit.runtime import native
+from mlckit.runtime.sim.machine import MAX_TURNS
+from mlckit.runtime.sim.run import Simulator, Watcher
+from mlckit.runtime.sim.threads import Actor, Fault
+
+
+@dataclass(frozen=True)
+class Simulation:
+    findings: tuple[Finding, ...]
+    arrays: list[Array]
+    launches: tuple[Launch, ...]
+
+
+class GpuProgram:
+    """A module that can be launched. Raises KernelError for one that cannot."""
+
+    def __init__(self, module: Module) -> None:
+        self.module, self.cost = module, read_cost(module)
+        faults = [*binding_faults(module), *filter(None, [limits.too_large_to_compile(self.cost)])]
+        if not faults:
+            self.lowered = lowering.lower(module, readable=True)
+            faults = list(memory_faults(self.lowered))
+        if faults:
+            raise KernelError(in_order(faults))
+
+    def index_faults(self, given: Sequence[Array]) -> tuple[Finding, ...]:
+        """Lowering flattens the indices, so an overrun into the next row shows only before it."""
+        with suppress(Unsupported):  # the simulator then tests the flat indices, or says it cannot
+            return sanitize(self.module, given, inputs=0, indices_only=True).findings
+        return ()
+
+    def simulate(
+        self, given: Sequence[Array], inputs: int, watcher: Watcher | None = None
+    ) -> Simulation:
+        """The first `inputs` of `given` must stay unchanged. Raises `plain.Unsupported`."""
+        if refusal := limits.too_large_to_simulate(self.cost):
+            raise KernelError([refusal])
+        params = parameters(self.module)
+        arrays = [*map(native.copy, given), *map(native.poisoned, params[len(given) :])]
+        run = Simulator(self.lowered).run(arrays, len(given), inputs, watcher)
+        shapes = {param.name: param.sizes for param in params}
+        findings = [_explain(fault, shapes) for fault in run.faults]
+        findings += [unwritten_output(params[n].name, mask) for n, mask in run.unwritten.items()]
+        return Simulation(in_order(findings), arrays, tuple(run.launches))
+
+
+def unsupported(construct: Unsupported) -> Finding:
+    advice = 'Only a real GPU can run it, with target="cuda" and sanitize=False.'
+    return Finding("unsupported", f"The simulator cannot run {construct}.\n{advice}")
+
+
+def position(index: Dim3) -> str:
+    """`5`, or `(5, 2)`: without the trailing axes that are 0."""
+    used = list(index)
+    while len(used) > 1 and not used[-1]:
+        used.pop()
+    return str(used[0]) if len(used) == 1 else str(tuple(used))
+
+
+def _name(actor: Actor) -> str:
+    return f"thread {position(actor.thread)} of block {position(actor.block)}"
+
+
+def _explain(fault: Fault, shapes: dict[str, tuple[int, ...]]) -> Finding:
+    actor, buffer, shape = fault.actor, fault.buffer, shapes.get(fault.buffer)
+    in_shape = shape is not None and fault.kind != "out-of-bounds"
+    place = element(
+        buffer, np.unravel_index(fault.index, shape or ()) if in_shape else [fault.index]
+    )
+    who, access = _name(actor).capitalize(), f"{actor.verb} {place}"
+    evidence = [f"In the lowered kernel:  {actor.statement}"]
+    if other := fault.other:
+        also = "also " * (other.verb == actor.verb)
+        cause = f"{access}, and {_name(other)} {also}{other.verb} it, with nothing to order them"
+        evidence += [f"And:  {other.statement}"] * (other.statement != actor.statement)
+        move = (
+            "Give each thread its own element, or put a barrier between the two accesses."
+            if other.block == actor.block
+            else "Blocks cannot wait for each other. "
+            "Give each its own elements, or use two kernels."
+        )
+        return Finding("race", "\n".join([f"{who} {cause}.", *evidence, move]))
+    kind, cause, move = {
+        "out-of-bounds": (
+            "out-of-bounds",
+            f"{access}, but {buffer} has only {fault.size:,} elements",
+            "Check the index, and guard the threads past the end.",
+        ),
+        "uninitialized-read": (
+            "uninitialized-read",
+            f"{access} before any thread has written it",
+            f"Check that the threads between them fill all of {buffer} first.",
+        ),
+        "undefined-value": (
+            "uninitialized-read",
+            f"takes an undefined value from {buffer}, and {actor.verb}",
+            "Local memory belongs to one thread, which must write each element before using it.",
+        ),
+        "input-modified": (
+            "input-modified",
+            f"{access}, but {buffer} is an input",
+            "Write to an output or a scratch buffer.",
+        ),
+        "divergent-barrier": (
+            "race",
+            "skips a barrier that others in its block wait at",
+            "Move the barrier out of the condition.",
+        ),
+        "division-by-zero": (
+            "division-by-zero",
+            "divides an integer by 0",
+            "Guard it with T.if_then_else.",
+        ),
+        "timeout": (
+            "timeout",
+            f"was still looping after {MAX_TURNS:,} turns",
+            "Check that each turn brings the loop closer to its end.",
+        ),
+    }[fault.kind]
+    return Finding(kind, "\n".join([f"{who} {cause}.", *evidence, move]))

@@ -1,0 +1,41 @@
+"""Requirements on the simulator's counts, which are the same on every machine."""
+
+import math
+from collections.abc import Callable
+
+from mlckit.grading.spec import Requirement, Work
+
+
+def at_most(
+    counter: str, limit: Callable[..., int], title: str, *, points: int, advice: str
+) -> Requirement:
+    """`counter` is a field of Counters. `limit` takes a case's values."""
+
+    def test(work: Work) -> str | None:
+        count, most = getattr(work.counters, counter), limit(**work.case)
+        if count <= most:
+            return None
+        return (
+            f"The count of {counter.replace('_', ' ')} is "
+            f"{count:,}; the goal is at most {most:,}.\n{advice}"
+        )
+
+    return Requirement(title, points, test)
+
+
+def threads_a_block(count: int, *, points: int) -> Requirement:
+    def test(work: Work) -> str | None:
+        other = {math.prod(launch.block) for launch in work.launches} - {count}
+        return f"A block has {min(other)} threads, but should have {count}." if other else None
+
+    return Requirement(f"{count} threads a block", points, test)
+
+
+def _one_kernel(work: Work) -> str | None:
+    count = work.counters.kernels
+    return (
+        None if count == 1 else f"The program launches {count} kernels, but should need only one."
+    )
+
+
+ONE_KERNEL = Requirement("One kernel", 0, _one_kernel)

@@ -1,0 +1,56 @@
+"""Reads a program's thread bindings. Lowering erases the evidence of most mistakes in them."""
+
+from dataclasses import dataclass
+
+from tvm import s_tir, tirx
+
+from mlckit.ir.nodes import Dependencies, Node, Path, constant, key, loads, thread_of, walk
+from mlckit.ir.program import Module, shape_of
+
+
+@dataclass(frozen=True)
+class Binding:
+    loop: str
+    axis: str  # such as "threadIdx.x"
+    extent: int | None
+    kernel: int  # each outermost bound loop becomes one kernel
+
+
+@dataclass(frozen=True)
+class Task:
+    """One store, and the bound loops that it runs under."""
+
+    block: str
+    kernel: int | None  # None on the host
+    uses: tuple[Binding, ...]  # those whose variables it depends on
+    on_chip: tuple[tuple[int, str, str], ...]  # shared and local buffers: identity, name, scope
+
+
+def read_bindings(module: Module) -> tuple[list[Binding], list[Task]]:
+    body = module["main"].body
+    depends, kernels = Dependencies(body), dict[int, int]()
+    bindings: dict[int, Binding] = {}
+    tasks = []
+    for stmt, path in walk(body):
+        bound = [(outer, thread) for outer in (*path, stmt) if (thread := thread_of(outer))]
+        kernel = kernels.setdefault(key(bound[0][0]), len(kernels)) if bound else None
+        if kernel is not None and (thread := thread_of(stmt)):
+            var, axis, extent = thread
+            bindings[key(stmt)] = Binding(str(var.name), axis, constant(extent), kernel)
+        if isinstance(stmt, tirx.BufferStore):
+            needs = depends.of([stmt.buffer, *stmt.indices, stmt.value])
+            uses = tuple(bindings[key(loop)] for loop, thread in bound if key(thread[0]) in needs)
+            buffers = [stmt.buffer, *(load.source for load in loads(stmt))]
+            on_chip = [(key(b), str(b.name), b.scope()) for b in buffers if b.scope() != "global"]
+            if kernel is not None or not all(map(_is_scalar_variable, buffers)):
+                tasks.append(Task(_block_name(path), kernel, uses, tuple(on_chip)))
+    return list(bindings.values()), tasks
+
+
+def _is_scalar_variable(buffer: Node) -> bool:
+    return bool(buffer.scope() == "local" and shape_of(buffer) == (1,))
+
+
+def _block_name(path: Path) -> str:
+    names = [str(s.block.name_hint) for s in path if isinstance(s, s_tir.SBlockRealize)]
+    return names[-1] if names and names[-1] != "root" else ""

@@ -1,0 +1,122 @@
+"""A lowered GPU program as frozen records, for the simulator. Nothing here knows TVM."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Const:
+    value: int | float
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Var:
+    name: str  # unique in its function. A thread index goes by its axis, such as "threadIdx.x"
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str  # a node's class, such as "Add", or an intrinsic, such as "exp"
+    args: tuple["Expr", ...]
+    dtype: str  # of one lane
+    lanes: int = 1
+
+
+@dataclass(frozen=True)
+class Place:
+    """Elements `start + step` of a flat buffer, for each of `steps`. As an expression, a load."""
+
+    memory: str
+    dtype: str
+    start: "Expr"
+    steps: tuple[int, ...]
+
+
+Expr = Const | Var | Op | Place
+
+
+@dataclass(frozen=True)
+class Statement:
+    text: str
+
+
+Body = tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Store(Statement):
+    place: Place
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Let(Statement):
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True)
+class If(Statement):
+    test: Expr
+    then: Body
+    otherwise: Body
+
+
+@dataclass(frozen=True)
+class For(Statement):
+    var: Var
+    start: Expr
+    extent: Expr
+    body: Body
+
+
+@dataclass(frozen=True)
+class While(Statement):
+    test: Expr
+    body: Body
+
+
+@dataclass(frozen=True)
+class Allocate(Statement):
+    memory: str
+    space: str  # "global", "shared" or "local"
+    dtype: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Barrier(Statement):
+    scope: str  # "block" or "warp"
+
+
+@dataclass(frozen=True)
+class Call(Statement):
+    kernel: str
+    arguments: tuple[str | Expr, ...]  # a string names a memory
+    sizes: tuple[tuple[str, Expr], ...]  # the extent of each axis
+
+
+@dataclass(frozen=True)
+class Function:
+    params: tuple[str, ...]
+    body: Body
+    writes: frozenset[str]  # memories
+    barriers: frozenset[str]  # scopes
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The on-chip memory that a kernel declares."""
+
+    kernel: str
+    shared: tuple[tuple[str, int], ...]  # bytes, by buffer
+    local: tuple[tuple[str, int], ...]
+    unplaced: tuple[tuple[str, int], ...]  # still global, which a kernel cannot allocate
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(size for _, size in self.shared)
+
+    @property
+    def local_bytes(self) -> int:
+        return sum(size for _, size in self.local)

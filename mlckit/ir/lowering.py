@@ -1,0 +1,69 @@
+"""Takes a program through TVM's own pipeline for a GPU, as far as its kernels or their source."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import tvm
+from tvm import tirx
+
+from mlckit.ir.nodes import Node
+from mlckit.ir.program import Module
+
+MAX_THREADS = 1024
+MAX_SHARED_BYTES = 48 * 1024
+OLDEST_ARCH = "sm_75"  # that CUDA 13 compiles for
+LANGUAGES = ("cuda", "metal", "webgpu", "opencl")
+
+
+def gpu_target(language: str = "cuda", arch: str = OLDEST_ARCH) -> Node:
+    config = {"kind": language, "max_num_threads": MAX_THREADS}
+    if language == "cuda":
+        config |= {"arch": arch, "max_threads_per_block": MAX_THREADS}
+        config |= {"max_shared_memory_per_block": MAX_SHARED_BYTES}
+    return tvm.target.Target(config, host="llvm")
+
+
+def lower(module: Module, language: str = "cuda", readable: bool = False) -> Module:
+    """The host function `main` and its kernels, just before the host gets its calling convention.
+
+    `readable` keeps repeated expressions where they are used, which changes no access.
+    """
+    caught: list[Module] = []
+
+    @tvm.ir.instrument.pass_instrument
+    class Catch:
+        def should_run(self, module: Module, info: Node) -> bool:
+            if not caught and "MakePackedAPI" in info.name:
+                caught.append(module)
+            return not caught
+
+    config = {"tirx.disable_cse_tir": readable}
+    with tvm.transform.PassContext(config=config, instruments=[Catch()]):
+        bound = tirx.transform.BindTarget(gpu_target(language))(module)
+        tirx.get_tir_pipeline("s_tir")[0](bound)
+    return caught[0]
+
+
+def device_source(lowered: Module, language: str = "cuda") -> str:
+    """The kernels' code. This needs no GPU and no toolkit."""
+    kernels = tvm.IRModule({v: f for v, f in lowered.functions_items() if v.name_hint != "main"})
+    passes = tirx.transform
+    kernels = passes.BF16StorageLegalize()(passes.FP8StorageLegalize()(kernels))
+    kernels = tirx.get_tir_pipeline("s_tir")[2]()(kernels)
+    with _source_only():
+        build = tvm.get_global_func(f"target.build.{language}")
+        return str(build(kernels, gpu_target(language)).inspect_source(""))
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where there is a GPU, TVM would go on to compile the source."""
+    name = "TVM_COMPILE_FORCE_FALLBACK"
+    already = name in os.environ
+    os.environ.setdefault(name, "1")
+    try:
+        yield
+    finally:
+        if not already:
+            del os.environ[name]

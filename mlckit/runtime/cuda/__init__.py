@@ -1,0 +1,1 @@
+"""Real NVIDIA GPUs: finding one, compiling for it, and running on it."""
