@@ -1,0 +1,57 @@
+from tvm import te
+
+from mlckit.grading import Spec
+from mlckit.grading.budgets import ONE_KERNEL, at_most
+
+
+def start(m, n):
+    X = te.placeholder((m, n), name="X")
+    k = te.reduce_axis((0, n), name="k")
+    return te.create_prim_func([X, te.compute((m,), lambda i: te.sum(X[i, k], axis=k), name="S")])
+
+
+SPEC = Spec(
+    format=1,
+    kind="schedule",
+    gpu=True,
+    order=4,
+    title="Row sums, by threads that work together",
+    statement="""
+Block `"S"` sums each row of `X`, with loops `i` and `k`. With one thread a row, a warp reads down a
+column. Let the threads of a block share a row instead, so that the reads are coalesced, and store
+each sum once. Use one kernel.
+
+To see who touches what, run these lines in a new cell:
+
+```python
+sch = mk.schedule(mk.exercise("gpu_row_sum").program)
+gpu_row_sum(sch)
+mk.threads(sch)
+```
+""",
+    hints=[
+        "A reduction loop cannot be `parallel`, but it can be bound to `threadIdx.x`.",
+        "Neighbouring threads should take neighbouring columns, so bind the *inner* part of `k`.",
+    ],
+    cases=[{"m": 24, "n": 512}, {"m": 10, "n": 200}],
+    start=start,
+    reference=lambda x: x.sum(axis=1),
+    value_points=1,
+    requirements=[
+        ONE_KERNEL,
+        at_most(
+            "sectors",
+            lambda m, n: m * n // 8 + m,
+            "Reads are coalesced",
+            points=3,
+            advice="Neighbouring threads should read neighbouring columns.",
+        ),
+        at_most(
+            "global_stores",
+            lambda m, n: m,
+            "Each sum is stored once",
+            points=1,
+            advice="The partial sums should stay with the threads until the end.",
+        ),
+    ],
+)

@@ -1,0 +1,3 @@
+def gpu_row_sum(sch):
+    i, k = sch.get_loops("S")
+    ...  # TODO: a block for each row

@@ -1,0 +1,12 @@
+# A 64 × 32 block.
+# Expected: launch-limit
+# Says: 2,048
+def gpu_transpose(sch):
+    i, j = sch.get_loops("B")
+    i_0, i_1, i_2 = sch.split(i, factors=[None, 1, 64])
+    j_0, j_1 = sch.split(j, factors=[None, 32])
+    sch.reorder(i_0, j_0, i_2, j_1, i_1)
+    sch.bind(i_0, "blockIdx.y")
+    sch.bind(j_0, "blockIdx.x")
+    sch.bind(i_2, "threadIdx.y")
+    sch.bind(j_1, "threadIdx.x")

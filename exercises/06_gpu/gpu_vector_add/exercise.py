@@ -1,0 +1,55 @@
+import numpy as np
+from tvm import te
+
+from mlckit.grading import Requirement, Spec
+from mlckit.grading.budgets import threads_a_block
+
+
+def start(n):
+    A, B = te.placeholder((n,), name="A"), te.placeholder((n,), name="B")
+    return te.create_prim_func([A, B, te.compute((n,), lambda i: A[i] + B[i], name="C")])
+
+
+def one_element_each(work):
+    (launch,) = work.launches
+    needed, blocks = -(-work.case["n"] // 128), np.prod(launch.grid)
+    if blocks != needed:
+        return (
+            f"{work.case['n']:,} elements need {needed} blocks of 128, but the grid has {blocks}."
+        )
+    return None
+
+
+SPEC = Spec(
+    format=1,
+    kind="schedule",
+    gpu=True,
+    order=1,
+    title="Vector add with a ragged tail",
+    statement="""
+`gpu_vector_add(sch)` is given a vector add with one block, `"C"`. Give each element its own thread,
+in blocks of 128 threads. The length is not always a multiple of 128.
+
+To see who touches what, run these lines in a new cell:
+
+```python
+sch = mk.schedule(mk.exercise("gpu_vector_add").program)
+gpu_vector_add(sch)
+mk.threads(sch)
+```
+""",
+    hints=[
+        "Split the loop in two. One part counts blocks, "
+        "and the other counts the threads in a block.",
+        "With `factors=[None, 128]`, TVM rounds up, and guards the threads past the end.",
+        'Bind the outer loop to `"blockIdx.x"`, and the inner one to `"threadIdx.x"`.',
+    ],
+    cases=[{"n": 1000}, {"n": 4096}, {"n": 129}],
+    start=start,
+    reference=np.add,
+    value_points=2,
+    requirements=[
+        threads_a_block(128, points=1),
+        Requirement("One thread an element", 1, one_element_each),
+    ],
+)
