@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-BENCHMARKS = ("stepper", "checker")
+BENCHMARKS = ("stepper", "checker", "simulator")
 
 print("| What | Ours | Peer | Peer's | Ours ÷ peer | Goal |\n| :-- | --: | :-- | --: | --: | :-- |")
 for name in sys.argv[1:] or BENCHMARKS:

@@ -1,15 +1,34 @@
 import importlib.util
 import json
+import os
 import sys
 from html.parser import HTMLParser
 
+import pytest
 from typer.testing import CliRunner
 
+import mlckit as mk
 from mlckit.cli import app
+from mlckit.ir.program import as_module
+
+
+def unavailable(reason):
+    """A missing tool skips a test, except in CI, which installs them all."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def kinds(report):
     return [finding.kind for finding in report.findings]
+
+
+def solution_of(source, case):
+    """The module that an exercise's solution makes."""
+    answer = source.answer("solution.py")
+    if source.spec.kind == "program":
+        return as_module(answer(*case.values()))
+    sch = mk.schedule(source.spec.start(**case))
+    answer(sch)
+    return sch.mod
 
 
 def load_file(path):

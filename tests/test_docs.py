@@ -34,12 +34,15 @@ EXAMPLES = [
 
 def test_every_kind_of_finding_is_described_in_order():
     described = re.findall(r"^## (.*)", FINDINGS, re.MULTILINE)
-    assert described == [kind for kind in KINDS if kind != "launch-limit"]
+    assert described == list(KINDS)
 
 
 @pytest.mark.parametrize(("kind", "diff"), EXAMPLES, ids=[kind for kind, _ in EXAMPLES])
 def test_each_fault_gives_its_finding_and_each_mend_passes(kind, diff, tmp_path):
     (program,) = blocks(FINDINGS, "python")
+    if "sch.bind" in diff:
+        program = program.replace("report =", f"{side(diff, ' +')}report =")
+        program = program.removesuffix(")\n") + ', "sim")\n'
     original = next(text for text in (side(diff, " +"), side(diff, " ")) if text in program)
     assert original
     assert kinds(run(program.replace(original, side(diff, " -")), tmp_path).report)[0] == kind
@@ -63,4 +66,7 @@ def test_links_lead_somewhere():
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
-            assert anchor in [h.lower().replace(" ", "-") for h in headings], (page.name, anchor)
+            assert anchor in [h.lower().replace(" ", "-").replace(".", "") for h in headings], (
+                page.name,
+                anchor,
+            )

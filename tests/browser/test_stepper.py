@@ -25,13 +25,6 @@ other.cache_read(name, 0, "local")
 other"""
 
 
-@pytest.fixture
-def expect(browser):
-    from playwright.sync_api import expect
-
-    return expect
-
-
 def write_notebook(path):
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     nbformat.write(

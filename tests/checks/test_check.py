@@ -14,7 +14,7 @@ from tvm.script import tirx as T
 
 import mlckit as mk
 
-MISTAKES = sorted((Path(__file__).parents[1] / "mistakes").glob("[ps]*/*.py"))
+MISTAKES = sorted((Path(__file__).parents[1] / "mistakes").glob("*/*.py"))
 
 
 @pytest.mark.parametrize("path", MISTAKES, ids=lambda path: path.stem)
@@ -23,7 +23,7 @@ def test_a_known_mistake_gives_its_finding_first(path):
     sample = load_file(path)
     sch = mk.schedule(sample.Module)
     getattr(sample, "schedule", id)(sch)
-    report = mk.check(sch, sample.reference)
+    report = mk.check(sch, sample.reference, "sim" if path.parent.name == "gpu" else "cpu")
     assert (kinds(report) or ["no finding"])[0] == header[1]
     assert report.ok == (header[1] == "no finding" or header[3] == "warning")
     if "naming the step" in header[0]:

@@ -128,7 +128,7 @@ def test_bench_times_programs_kernels_and_functions(matmul):
         assert min(timing.samples) <= timing.median <= max(timing.samples)
         assert timing.gflops == pytest.approx(2 * 4 * 6 * 8 / timing.median / 1e9)
     assert len(timings.chart().axes[0].patches) == 3
-    assert repr(timings).split()[:5] == ["on", "cpu", "median", "spread", "GFLOP/s"]
+    assert repr(timings).split()[4:9] == ["on", "cpu", "median", "spread", "GFLOP/s"]
 
 
 def test_bench_refuses_what_it_cannot_time():

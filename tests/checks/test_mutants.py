@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
+from helpers import solution_of
 from tvm import s_tir, tirx
 
 import mlckit as mk
 from mlckit.grading.catalogue import in_course_order
 from mlckit.ir.nodes import find
-from mlckit.ir.program import as_module
 
 SOURCES = [source for source in in_course_order() if source.spec.kind in ("program", "schedule")]
 
@@ -22,9 +22,10 @@ def rebuilt(block, **changes):
 def shift_an_index(body, rng):
     load = pick(rng, find(body, tvm.ir.TensorLoad))
     indices, axis = list(load.indices), rng.integers(len(load.indices))
-    # Half of the shifts wrap around, which no bounds test can see.
+    # Half of the shifts stop at the edge, which no bounds test can see.
     moved = indices[axis] + int(rng.choice([-1, 1]))
-    indices[axis] = moved % load.source.shape[axis] if rng.random() < 0.5 else moved
+    clamped = tirx.max(0, tirx.min(moved, load.source.shape[axis] - 1))
+    indices[axis] = clamped if rng.random() < 0.5 else moved
     return load, tirx.BufferLoad(load.source, indices)
 
 
@@ -60,26 +61,18 @@ def pick(rng, items):
     return items[rng.integers(len(items))]
 
 
-def solved(source):
-    spec, answer = source.spec, source.answer("solution.py")
-    case = spec.cases[min(1, len(spec.cases) - 1)]  # the second case has no extent of 1
-    if spec.kind == "program":
-        return as_module(answer(*case.values()))["main"]
-    sch = mk.schedule(spec.start(**case))
-    answer(sch)
-    return sch.mod["main"]
-
-
 @pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.id)
 def test_no_mutant_passes(source):
-    func, rng = solved(source), np.random.default_rng(0)
-    assert mk.check(func, source.spec.reference).ok
+    # The second case has no extent of 1.
+    func, rng = solution_of(source, source.spec.cases[:2][-1])["main"], np.random.default_rng(0)
+    target = "sim" if source.spec.gpu else "cpu"
+    assert mk.check(func, source.spec.reference, target).ok
     for mutate in (drop_an_init, *2 * (shift_an_index, shorten_a_loop, flip_an_axis_kind)):
         if change := mutate(func.body, rng):
             old, new = change
             swap = (type(old), lambda node, old=old, new=new: new if node.same_as(old) else node)
             mutant = func.with_body(tvm_ffi.structural_map(func.body, swap))
             assert not tvm_ffi.structural_equal(mutant, func)
-            report = mk.check(mutant, source.spec.reference)
+            report = mk.check(mutant, source.spec.reference, target)
             assert not report.ok, mutant.script()
             assert report.findings[0].kind not in ("error", "crash"), report

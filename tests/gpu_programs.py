@@ -1,0 +1,70 @@
+"""GPU schedules that several tests share."""
+
+import programs
+import tvm
+import tvm_ffi
+from tvm import te, tirx
+from tvm.s_tir import dlight
+
+import mlckit as mk
+from mlckit.grading.catalogue import in_course_order
+from mlckit.ir.lowering import gpu_target
+from mlckit.ir.nodes import find
+
+SOURCES = [source for source in in_course_order() if source.spec.gpu]
+
+
+def without_barriers(lowered, which=slice(None)):
+    """TVM always inserts its barriers, so a test has to take them out after lowering."""
+    lowered = lowered.clone()
+    for var, func in lowered.functions_items():
+        calls = [s for s in find(func.body, tirx.Evaluate) if "tvm_storage_sync" in str(s.value)][
+            which
+        ]
+
+        def drop(stmt, calls=calls):
+            return tirx.Evaluate(0) if any(map(stmt.same_as, calls)) else stmt
+
+        lowered[var] = func.with_body(tvm_ffi.structural_map(func.body, (tirx.Evaluate, drop)))
+    return lowered
+
+
+def by_dlight(tensors, *rules):
+    with gpu_target():
+        module = tvm.IRModule({"main": te.create_prim_func(tensors)})
+        return dlight.ApplyDefaultSchedule(*(getattr(dlight.gpu, rule)() for rule in rules))(module)
+
+
+def spread(tensors, threads=32):
+    """One thread for each element of every stage."""
+    sch = mk.schedule(tensors)
+    for block in sch.get_child_blocks(sch.get_sblock("root")):
+        spatial = sch.get_loops(block)[: len(sch.get(block).writes[0].region)]
+        outer, inner = sch.split(sch.fuse(*spatial), [None, threads])
+        sch.bind(outer, "blockIdx.x")
+        sch.bind(inner, "threadIdx.x")
+    return sch
+
+
+def shared_matmul(n, per_thread=8, scope="shared"):
+    """64 threads a block, each with a square tile of outputs, fetching 8 columns at a time."""
+    sch = mk.schedule(programs.matmul(n, n, n))
+    local = sch.cache_write("C", 0, "local")
+    i, j, k = sch.get_loops("C")
+    (i_0, i_1, i_2), (j_0, j_1, j_2) = (sch.split(loop, [None, 8, per_thread]) for loop in (i, j))
+    k_0, k_1 = sch.split(k, [None, 8])
+    sch.reorder(i_0, j_0, i_1, j_1, k_0, k_1, i_2, j_2)
+    sch.reverse_compute_at(local, j_1)
+    sch.bind(i_0, "blockIdx.y")
+    sch.bind(j_0, "blockIdx.x")
+    sch.bind(sch.fuse(i_1, j_1), "threadIdx.x")
+    for operand in (0, 1):
+        cache = sch.cache_read("C", operand, scope)
+        sch.compute_at(cache, k_0)
+        _, thread, lane = sch.split(
+            sch.fuse(*sch.get_loops(cache)[-2:]), [None, 64, min(4, per_thread)]
+        )
+        sch.bind(thread, "threadIdx.x")
+        sch.vectorize(lane)
+    sch.decompose_reduction("C", k_0)
+    return sch
