@@ -2,8 +2,11 @@
 
 import importlib
 import sys
+from pathlib import Path
 
-BENCHMARKS = ("stepper", "checker", "simulator")
+sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for its programs
+
+BENCHMARKS = ("stepper", "checker", "views", "simulator")
 
 print("| What | Ours | Peer | Peer's | Ours ÷ peer | Goal |\n| :-- | --: | :-- | --: | --: | :-- |")
 for name in sys.argv[1:] or BENCHMARKS:

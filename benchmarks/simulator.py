@@ -1,18 +1,14 @@
 """A simulated check with everything on, beside numba's CUDA simulator. Then the GPU exercises."""
 
-import sys
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import numba_matmul
 import numpy as np
 from common import Row, side_by_side
+from gpu_programs import SOURCES, shared_matmul
 
 import mlckit as mk
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from gpu_programs import SOURCES, shared_matmul
 
 
 def run() -> Iterator[Row]:

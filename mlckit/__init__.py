@@ -6,10 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mlckit.notebook.api import (
         KernelError,
+        accesses,
         bench,
         build,
         check,
         exercise,
+        explore,
+        playground,
         progress,
         schedule,
         show,
@@ -20,10 +23,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "KernelError",
+    "accesses",
     "bench",
     "build",
     "check",
     "exercise",
+    "explore",
+    "playground",
     "progress",
     "schedule",
     "show",

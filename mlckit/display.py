@@ -1,7 +1,16 @@
 """A registry that lets records be displayed without importing the views that draw them."""
 
 from functools import singledispatch
+from pathlib import Path
 from typing import Any
+
+from mlckit.files import write_atomically
+
+_PAGE = """<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="color-scheme" content="light dark">
+<meta name="viewport" content="width=device-width"><title>mlckit</title>
+<body class="mk-page">{}</body></html>
+"""
 
 
 @singledispatch
@@ -22,6 +31,11 @@ def chart(record: object) -> Any:
     raise TypeError(f"{type(record).__name__} has no chart.")
 
 
+@singledispatch
+def gif(record: object) -> bytes:
+    raise ValueError("Only the animation of mk.accesses can be saved as a GIF.")
+
+
 class Displayed:
     """Gives a record its notebook picture and its plain `repr`."""
 
@@ -32,3 +46,12 @@ class Displayed:
 
     def __repr__(self) -> str:
         return text(self)
+
+    def save(self, path: str | Path) -> Path:
+        """Write this view as one self-contained `.html` file, or an animation as a `.gif`."""
+        path = Path(path)
+        if path.suffix.lower() not in (".html", ".gif"):
+            raise ValueError(f"The name must end in .html or .gif, but is {path.name!r}.")
+        is_page = path.suffix.lower() == ".html"
+        write_atomically(path, _PAGE.format(html(self)).encode() if is_page else gif(self))
+        return path

@@ -81,6 +81,14 @@ def random_inputs(module: Module, count: int, seed: int) -> list[Array]:
     return [random_array(shape, param.dtype, rng) for shape, param in pairs]
 
 
+def arguments_for(module: Module, inputs: Sequence[Any] | None) -> list[Array]:
+    """The given inputs, or random ones."""
+    params = programs.parameters(module)
+    if inputs is None:
+        return random_inputs(module, programs.count_inputs(params), seed=0)
+    return [as_argument(param, value) for param, value in zip(params, inputs, strict=False)]
+
+
 def _given_inputs(params: Sequence[Param], inputs: Sequence[Any]) -> list[Array]:
     if not isinstance(inputs, list | tuple):
         raise TypeError(f"inputs= takes a list of arrays, not {type(inputs).__name__}.")

@@ -63,7 +63,7 @@ class Kernel(Displayed, ABC):
         self._known: dict[object, tuple[Param, ...]] = {}  # the calls that have been let through
 
     @abstractmethod
-    def source(self) -> str:
+    def source(self, language: str = ...) -> str:
         """The generated code."""
 
     @abstractmethod

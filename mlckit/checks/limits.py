@@ -58,3 +58,14 @@ def too_large_to_simulate(cost: Cost) -> Finding | None:
             "Use a smaller size.",
         )
     return None
+
+
+def too_large_to_trace(cost: Cost) -> Finding | None:
+    if cost.statements <= MAX_GUARDED_STATEMENTS and cost.elements <= MAX_ELEMENTS:
+        return None
+    return Finding(
+        "too-large",
+        f"The loops run {cost.statements:,} statements "
+        f"on {cost.elements:,} elements; tracing allows "
+        f"{MAX_GUARDED_STATEMENTS:,} and {MAX_ELEMENTS:,}.\nUse a smaller size.",
+    )

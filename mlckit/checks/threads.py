@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mlckit.checks.check import random_inputs
-from mlckit.checks.kernel import as_argument
+from mlckit.checks.check import arguments_for
 from mlckit.checks.limits import too_large_to_simulate
 from mlckit.checks.simulation import GpuProgram, unsupported
 from mlckit.display import Displayed
@@ -83,12 +82,9 @@ def threads(
 ) -> Threads:
     """Simulate a GPU program, and record `blocks`: by default the first few and the last."""
     module = programs.isolate(*programs.pick_function(program, func))
-    params = programs.parameters(module)
     if refusal := too_large_to_simulate(read_cost(module)):
         raise KernelError([refusal])
-    if inputs is None:
-        inputs = random_inputs(module, programs.count_inputs(params), seed=0)
-    given = [as_argument(param, value) for param, value in zip(params, inputs, strict=False)]
+    given = arguments_for(module, inputs)
     gpu, records = GpuProgram(programs.specialize(module, given)), []
 
     def watch(number: int, shape: LaunchShape) -> Recorder | None:

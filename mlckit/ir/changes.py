@@ -29,6 +29,12 @@ def found_families(nest: Nest) -> Nest:
     return _with_families(nest, {i: (names.index(loop.name),) for i, loop in nest.loops.items()})
 
 
+def coloured_like(nest: Nest, known: Nest) -> Nest:
+    """`known` is the same loops, read from another copy of the function."""
+    families = (loop.families for loop in known.loops.values())
+    return _with_families(nest, dict(zip(nest.loops, families, strict=True)))
+
+
 def compare(before: Nest, after: Nest, parents: Sequence[Loop] = ()) -> Change:
     """`parents` are the loops that the new loops were made from, where the primitive tells."""
     before = _recognise_rebuilt_rows(before, after)

@@ -1,4 +1,4 @@
-"""Takes a program through TVM's own pipeline for a GPU, as far as its kernels or their source."""
+"""Takes a program through TVM's own pipeline, as far as its kernels or a GPU's source."""
 
 import os
 from collections.abc import Iterator
@@ -40,7 +40,9 @@ def lower(module: Module, language: str = "cuda", readable: bool = False) -> Mod
 
     config = {"tirx.disable_cse_tir": readable}
     with tvm.transform.PassContext(config=config, instruments=[Catch()]):
-        bound = tirx.transform.BindTarget(gpu_target(language))(module)
+        on_cpu = language == "llvm"
+        target = tvm.target.Target("llvm", host="llvm") if on_cpu else gpu_target(language)
+        bound = tirx.transform.BindTarget(target)(module)
         tirx.get_tir_pipeline("s_tir")[0](bound)
     return caught[0]
 

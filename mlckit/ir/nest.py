@@ -72,8 +72,8 @@ class _Reader:
         self.rows.append(record(id=identity, depth=depth, around=self.around, **fields))
         return identity
 
-    def line(self, text: str, depth: int, slot: str = "line") -> None:
-        self.add(Statement, f"{self.owner} {slot}", depth, text=text)
+    def line(self, text: str, depth: int, slot: str = "line", node: int = 0) -> None:
+        self.add(Statement, f"{self.owner} {slot}", depth, text=text, node=node)
 
     def buffer(self, buffer: Node, depth: int, role: str = "scratch") -> None:
         name = self.print.define(buffer)
@@ -109,7 +109,7 @@ class _Reader:
         elif isinstance(stmt, tirx.AllocBuffer | tirx.DeclBuffer):
             self.buffer(stmt.buffer, depth)
         else:
-            self.line(self.print.header(stmt), depth, slot)
+            self.line(self.print.header(stmt), depth, slot, key(stmt))
             if isinstance(stmt, tirx.Bind):
                 self.strides[key(stmt.var)] = self.stride_of(stmt.value)
             if isinstance(stmt, tirx.BufferStore):
@@ -189,7 +189,7 @@ class _Reader:
             source = self.print.region(view.source)
             self.line(f"{self.print.define(view.buffer)} = view of {source}", depth, "view")
         if isinstance(block.init, tirx.BufferStore):
-            self.line(f"init: {self.print.header(block.init)}", depth, "init")
+            self.line(f"init: {self.print.header(block.init)}", depth, "init", key(block.init))
         elif block.init is not None:
             self.line("init:", depth, "init")
             self.statement(block.init, depth + 1, "init")

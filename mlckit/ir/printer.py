@@ -41,13 +41,16 @@ class Printer:
 
     def define(self, var: Node) -> str:
         if key(var) not in self._names:
-            name = wanted = str(var.name) or "_"
+            name = wanted = self.spell(str(var.name) or "_")
             taken, copy = set(self._names.values()), 0
             while name in taken:
                 copy += 1
                 name = f"{wanted}_{copy}"
             self._names[key(var)] = name
         return self._names[key(var)]
+
+    def spell(self, name: str) -> str:
+        return name
 
     def rename(self, var: Node, name: str) -> None:
         self._names[key(var)] = name

@@ -59,6 +59,7 @@ class Axis(Row):
 @dataclass(frozen=True, kw_only=True)
 class Statement(Row):
     text: str
+    node: int = field(default=0, compare=False)  # the identity of TVM's statement
 
 
 @dataclass(frozen=True)

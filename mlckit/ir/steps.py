@@ -8,15 +8,27 @@ from typing import overload
 from tvm import s_tir
 
 from mlckit.display import Displayed
-from mlckit.ir.changes import Change, compare, found_families
+from mlckit.ir.changes import Change, coloured_like, compare, found_families
 from mlckit.ir.nest import read_nest
-from mlckit.ir.program import Module, Program, as_module, function_names, pick_function
+from mlckit.ir.program import Array, Module, Program, as_module, function_names, pick_function
 from mlckit.ir.recording import Schedule
 from mlckit.ir.records import Listing, Loop, Nest
 from mlckit.ir.sentences import Facts, sentence
 from mlckit.ir.trace import Application, BlockRef, LoopRef, Operand, replay, write_call
 
 _MAKE_LOOPS_FROM_LOOPS = {"split", "fuse", "merge", "loop_partition"}
+
+
+@dataclass(frozen=True)
+class Details:
+    """More about one version of a function, where it was asked for."""
+
+    order: dict[str, Array] | str | None = None  # when each element is first touched, or why not
+    python: str | None = None
+    code: dict[str, str] = field(default_factory=dict)  # by language
+    charted: bool = False
+    seconds: float | None = None
+    misses: int | None = None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -28,6 +40,7 @@ class Step(Displayed):
     before: Module
     after: Module
     change: Change
+    details: tuple[Details, Details] = (Details(), Details())  # before and after
 
     @property
     def func(self) -> str:
@@ -104,6 +117,13 @@ def read_steps(sch: s_tir.Schedule, start: Program | None = None) -> Steps:
         steps.append(_step(number, applied, nests[name]))
         nests[name] = steps[-1].change.after
     return Steps(tuple(steps), first)
+
+
+def newest_step(sch: Schedule, known: Nest) -> Step:
+    """Quicker than `read_steps(sch)[-1]`. `known`, the nest before it, gives the colours."""
+    applications = replay(sch.trace, sch.start, sch.mod)
+    before = coloured_like(read_nest(applications[-1].before, known.name), known)
+    return _step(len(applications), applications[-1], before)
 
 
 def _function_changed(applied: Application, nests: dict[str, Nest]) -> str:

@@ -1,27 +1,34 @@
 """The public calls."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import mlckit.views  # noqa: F401 (importing it registers the pictures)
+from mlckit.checks.accesses import accesses
 from mlckit.checks.bench import bench
 from mlckit.checks.build import build
 from mlckit.checks.check import check
+from mlckit.checks.details import with_details
 from mlckit.checks.threads import threads
 from mlckit.grading.exercise import exercise
 from mlckit.grading.progress import progress
 from mlckit.ir.program import Program, as_module, pick_function
 from mlckit.ir.recording import Schedule
 from mlckit.ir.records import Listing
-from mlckit.ir.steps import current_listing, listing
-from mlckit.ir.steps import read_steps as steps
+from mlckit.ir.steps import Steps, current_listing, listing, read_steps
+from mlckit.notebook.explore import explore
+from mlckit.notebook.playground import playground
 from mlckit.report import KernelError
 
 __all__ = [
     "KernelError",
+    "accesses",
     "bench",
     "build",
     "check",
     "exercise",
+    "explore",
+    "playground",
     "progress",
     "schedule",
     "show",
@@ -43,3 +50,12 @@ def schedule(program: Program, *, func: str | None = None, **options: Any) -> Sc
     if func is not None or getattr(program, "func_working_on", None) is not None:
         sch.work_on(pick_function(program, func)[1])
     return sch
+
+
+def steps(sch: Any, start: Program | None = None, *, show: str | Iterable[str] = ()) -> Steps:
+    """Each primitive applied to `sch`. `start` is for a Schedule made without the kit.
+
+    `show` adds any of "order", "python", "code" and "chart" to the stepper, or "all".
+    """
+    found = read_steps(sch, start)
+    return with_details(found, show) if show else found

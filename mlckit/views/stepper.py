@@ -8,6 +8,8 @@ from mlckit.ir.changes import Mark
 from mlckit.ir.recording import Schedule
 from mlckit.ir.records import Axis, Listing, Statement
 from mlckit.ir.steps import Step, Steps, read_steps
+from mlckit.views.animation import order_pictures
+from mlckit.views.charts import along, as_image
 from mlckit.views.nest import nest_html, nest_text
 from mlckit.views.page import render
 
@@ -60,8 +62,23 @@ def _schedule_text(sch: Schedule) -> str:
 
 
 def _stepper(steps: tuple[Step, ...], opens_at: int, named: bool) -> str:
-    helpers = {"nest_html": nest_html, "marks": _marks, "script_diff": _script_diff}
+    helpers: dict[str, object] = {
+        "nest_html": nest_html,
+        "marks": _marks,
+        "script_diff": _script_diff,
+    }
+    helpers |= {"order_pictures": order_pictures, "chart": _chart(steps)}
     return render("stepper.html", steps=steps, opens_at=opens_at, named=named, **helpers)
+
+
+def _chart(steps: tuple[Step, ...]) -> str | None:
+    versions = [steps[0].details[0], *(step.details[1] for step in steps)]
+    if not versions[0].charted:
+        return None
+    labels = ["start", *(f"{step.number}. {step.primitive}" for step in steps)]
+    times = [version.seconds and version.seconds * 1e3 for version in versions]
+    misses: list[float | None] = [version.misses for version in versions]
+    return as_image(along(labels, "", {"measured ms": times, "modelled misses": misses}))
 
 
 def _marks(step: Step) -> dict[str, Mark]:

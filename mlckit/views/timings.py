@@ -1,20 +1,14 @@
 """The table and chart of `mk.bench`."""
 
-import base64
-import io
-import warnings
-from typing import TYPE_CHECKING
+from typing import Any
 
 from mlckit import display
 from mlckit.runtime.timing import Timings
+from mlckit.views.charts import BLUE, INK, as_image, new_figure
 from mlckit.views.page import render
 from mlckit.views.tables import Table
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 _HEADINGS = ("", "median", "spread", "GFLOP/s", "speed-up")
-_INK, _BAR = "#7d8596", "#5b7be0"  # both read well on light and on dark pages
 
 
 def unit_for(seconds: float) -> tuple[float, str]:
@@ -46,43 +40,27 @@ def _rows(timings: Timings) -> list[tuple[str, ...]]:
 
 
 @display.chart.register(Timings)
-def _chart(timings: Timings) -> "Figure":
-    from matplotlib.figure import Figure  # half a second, which most cells never need
-
+def _chart(timings: Timings) -> Any:
     size, unit = unit_for(max(timing.median for timing in timings))
-    figure = Figure(figsize=(7, 0.75 + 0.36 * len(timings)), layout="constrained")
-    axes = figure.subplots()
+    figure, (axes,) = new_figure(0.75 + 0.36 * len(timings))
     for row, timing in enumerate(timings):
         low, middle, high = min(timing.samples), timing.median, max(timing.samples)
         whisker = [[(middle - low) / size], [(high - middle) / size]]
-        axes.barh(row, middle / size, 0.6, xerr=whisker, color=_BAR, ecolor=_INK, capsize=3)
+        axes.barh(row, middle / size, 0.6, xerr=whisker, color=BLUE, ecolor=INK, capsize=3)
         axes.annotate(
             duration(middle),
             (high / size, row),
             (6, 0),
             textcoords="offset points",
             va="center",
-            color=_INK,
+            color=INK,
         )
     axes.set_yticks(range(len(timings)), [t.label[:40] for t in timings], parse_math=False)
-    axes.set_xlabel(f"{unit} a call (shorter is faster)", color=_INK)
+    axes.set_xlabel(f"{unit} a call (shorter is faster)", color=INK)
     axes.margins(x=0.14)
     axes.invert_yaxis()
-    axes.tick_params(colors=_INK, left=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.spines[["left", "bottom"]].set_color(_INK)
+    axes.tick_params(left=False)
     return figure
-
-
-def _as_image(figure: "Figure") -> str:
-    from matplotlib import rc_context
-
-    stream = io.BytesIO()
-    # The browser draws the text, so a glyph that matplotlib's font lacks is no loss.
-    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")
-        figure.savefig(stream, format="svg", transparent=True, metadata={"Date": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()
 
 
 def _table(timings: Timings) -> Table:
@@ -92,7 +70,7 @@ def _table(timings: Timings) -> Table:
 
 @display.html.register
 def _timings_html(timings: Timings) -> str:
-    return render("timings.html", table=_table(timings), image=_as_image(_chart(timings)))
+    return render("timings.html", table=_table(timings), image=as_image(_chart(timings)))
 
 
 @display.text.register

@@ -17,9 +17,18 @@ for (const root of document.querySelectorAll(".mk-stepper:not(.mk-live)")) {
   const slider = add(controls, "input", { type: "range", min: 0, max: last, ariaLabel: "Step", hidden });
   slider.oninput = () => go(slider.valueAsNumber);
   const count = add(controls, "span", { className: "mk-count", ariaLive: "polite" });
-  const toggle = button(controls, "TVMScript diff", () => {
-    toggle.ariaPressed = root.classList.toggle("mk-as-script");
-  }, { ariaPressed: "false" });
+  // A tab stands in for the loop nests until it is pressed again.
+  const tabs = [...root.querySelectorAll(".mk-tab")];
+  const nameOf = (tab) => tab.querySelector("summary").textContent;
+  const toggles = [...new Set(tabs.map(nameOf))].map((name) =>
+    button(controls, name, (event) => showTab(event.target.ariaPressed === "true" ? null : name)));
+  let shown = null;
+  function showTab(name) {
+    shown = name;
+    for (const toggle of toggles) toggle.ariaPressed = toggle.textContent === name;
+    for (const tab of tabs) tab.open = nameOf(tab) === name;
+    root.classList.toggle("mk-on-tab", !!steps[current].querySelector(".mk-tab[open]"));
+  }
 
   const titles = steps.map((step) => step.querySelector("summary").textContent);
   const trail = add(bar, "div", { className: "mk-trail", hidden });
@@ -31,6 +40,7 @@ for (const root of document.querySelectorAll(".mk-stepper:not(.mk-live)")) {
       step.open = i === current;
       stops[i].ariaCurrent = i === current;
     });
+    showTab(shown);
     slider.value = current;
     slider.ariaValueText = titles[current];
     back.ariaDisabled = current === 0;
@@ -49,7 +59,6 @@ for (const root of document.querySelectorAll(".mk-stepper:not(.mk-live)")) {
   root.tabIndex = 0;
   root.role = "group";
   root.ariaLabel = "Schedule steps. The left and right arrow keys move through them.";
-  for (const diff of root.querySelectorAll(".mk-diff")) diff.open = true;
   root.prepend(bar);
   root.classList.add("mk-live");
   go(current);

@@ -1,0 +1,40 @@
+"""What the two sets of live controls have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets
+from IPython.display import display as show_in_cell
+
+from mlckit import display
+from mlckit.checks.job import reason
+from mlckit.ir.cost import read_cost
+from mlckit.ir.program import Program, isolate, pick_function
+from mlckit.views.page import render
+
+
+class Live(display.Displayed):
+    """Controls in a notebook. Its HTML, and so `save`, is a still of what they show now."""
+
+    widget: Any
+
+    def _ipython_display_(self) -> None:
+        show_in_cell(self.widget)
+
+
+def button(label: str, action: Callable[[], object], **options: Any) -> Any:
+    control = ipywidgets.Button(description=label, layout={"width": "auto"}, **options)
+    control.on_click(lambda _: action())
+    return control
+
+
+def row(*controls: Any) -> Any:
+    return ipywidgets.HBox(controls, layout={"flex_flow": "row wrap", "grid_gap": "2px 8px"})
+
+
+def refusal(headline: str, error: BaseException) -> str:
+    return render("refusal.html", headline=headline, reason=reason(error))
+
+
+def natural_target(program: Program) -> str:
+    return "gpu" if read_cost(isolate(*pick_function(program, None))).threads else "cpu"

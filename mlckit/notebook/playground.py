@@ -1,0 +1,181 @@
+"""`mk.playground`: apply primitives with a few clicks, and take the Python away afterwards."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import ipywidgets as w
+
+from mlckit import display
+from mlckit.checks.bench import bench
+from mlckit.checks.build import build
+from mlckit.checks.check import check
+from mlckit.checks.trial import Reference
+from mlckit.ir.program import Program, as_module, pick_function
+from mlckit.ir.recording import Schedule
+from mlckit.ir.records import Nest
+from mlckit.ir.steps import Step, listing, newest_step
+from mlckit.notebook.live import Live, button, natural_target, refusal, row
+from mlckit.notebook.moves import PRIMITIVES, Move, loop_choices
+
+_AXES = [f"{kind}.{axis}" for kind in ("threadIdx", "blockIdx", "vthread") for axis in "xyz"]
+_REFUSALS = (RuntimeError, ValueError, TypeError, IndexError)
+
+
+@dataclass(frozen=True)
+class _State:
+    sch: Schedule
+    nest: Nest
+    picture: display.Displayed
+    move: Move | None = None
+
+
+class Playground(Live):
+    def __init__(self, program: Program, reference: Reference | None, func: str | None) -> None:
+        module, self.func = pick_function(program, func)
+        sch, start = Schedule(as_module(module)), listing(module, self.func)
+        sch.work_on(self.func)
+        self._states, self._now = [_State(sch, start.nests[0], start)], 0
+        self._reference = reference
+
+        def field(kind: Any, label: str, **options: Any) -> Any:
+            width = {"width": "130px" if kind is w.BoundedIntText else "max-content"}
+            return kind(
+                description=label, style={"description_width": "initial"}, layout=width, **options
+            )
+
+        self.primitive = field(w.Dropdown, "Primitive", options=list(PRIMITIVES))
+        self.fields = {
+            "block": field(w.Dropdown, "Block"),
+            "loop": field(w.Dropdown, "Loop"),
+            "other": field(w.Dropdown, "Then loop"),
+            "factor": field(w.BoundedIntText, "Factor", value=8, min=1, max=2**20),
+            "axis": field(w.Dropdown, "Axis", options=_AXES),
+            "buffer": field(w.Dropdown, "Buffer"),
+            "scope": field(w.Dropdown, "Scope", options=["local", "shared", "global"]),
+        }
+        for control in (self.primitive, self.fields["block"]):
+            control.observe(lambda _: self._offer(), "value")
+        self._undo, self._redo = button("Undo", self.undo), button("Redo", self.redo)
+        self.message, self.picture = w.HTML(), w.HTML()
+        self._code = w.Textarea(description="Python", rows=4, layout={"width": "98%"})
+        apply = button("Apply", self.apply, button_style="primary")
+        actions = row(
+            apply, self._undo, self._redo, button("Check", self.check), button("Time", self.time)
+        )
+        choices = row(self.primitive, *self.fields.values())
+        self.widget = w.VBox([choices, actions, self.message, self.picture, self._code])
+        self._redraw()
+
+    @property
+    def sch(self) -> Schedule:
+        """The schedule so far, as a copy."""
+        return self._state.sch.copy()
+
+    @property
+    def code(self) -> str:
+        """A function that repeats the moves on a schedule of the same program."""
+        lines = [f"sch.work_on({self.func!r})"] * (self.func != "main")
+        for state in self._states[1 : self._now + 1]:
+            assert state.move and isinstance(state.picture, Step)
+            lines += [f"# {' '.join(state.picture.sentence.split())}", state.move.code]
+        return "def schedule(sch):\n" + "".join(f"    {line}\n" for line in lines or ["pass"])
+
+    @property
+    def _state(self) -> _State:
+        return self._states[self._now]
+
+    def apply(self) -> None:
+        """Make the move that the controls describe."""
+        values = {name: self.fields[name].value for name in PRIMITIVES[self.primitive.value]}
+        arguments = ([None, value] if name == "factor" else value for name, value in values.items())
+        move = Move(self.primitive.value, tuple(arguments))
+        try:
+            if missing := [name for name, value in values.items() if value is None]:
+                raise ValueError(f"This program has no {missing[0]} to choose.")
+            sch = move.applied_to(self._state.sch)
+            step = newest_step(sch, self._state.nest)
+        except _REFUSALS as error:
+            self.message.value = refusal(
+                f"{move.primitive} was refused, and nothing changed", error
+            )
+            return
+        self._now += 1
+        self._states[self._now :] = [_State(sch, step.change.after, step, move)]
+        self._redraw()
+
+    def undo(self) -> None:
+        self._now = max(0, self._now - 1)
+        self._redraw()
+
+    def redo(self) -> None:
+        self._now = min(len(self._states) - 1, self._now + 1)
+        self._redraw()
+
+    def check(self) -> None:
+        """Against the reference, or else against the program as it was at the start."""
+
+        def report() -> object:
+            reference = self._reference or self._unscheduled
+            return check(self._state.sch, reference, natural_target(self._state.sch))
+
+        self._tell("The check could not run", report)
+
+    def time(self) -> None:
+        start, now = self._states[0].sch, self._state.sch
+        alike = natural_target(start) == natural_target(now)
+        entries = {"start": start, "now": now} if alike else {"now": now}
+        self._tell("It could not be timed", lambda: bench(entries, natural_target(now), repeats=3))
+
+    @cached_property
+    def _unscheduled(self) -> Reference:
+        start = self._states[0].sch
+        kernel = build(start, "sim" if natural_target(start) == "gpu" else "cpu")
+        return lambda *inputs: kernel(*inputs)
+
+    def _tell(self, failure: str, result: Any) -> None:
+        self.message.value = "Working…"
+        try:
+            self.message.value = display.html(result())
+        except _REFUSALS as error:
+            self.message.value = refusal(failure, error)
+
+    def _redraw(self) -> None:
+        nest = self._state.nest
+        _set_options(self.fields["block"], [(block.name, block.name) for block in nest.blocks])
+        for name in ("loop", "other"):
+            _set_options(self.fields[name], loop_choices(nest))
+        self._offer()
+        self._undo.disabled, self._redo.disabled = (
+            self._now == 0,
+            self._now == len(self._states) - 1,
+        )
+        self.message.value, self._code.value = "", self.code
+        self.picture.value = display.html(self._state.picture)
+
+    def _offer(self) -> None:
+        """Show only the fields that this primitive asks for."""
+        for name, control in self.fields.items():
+            control.layout.display = None if name in PRIMITIVES[self.primitive.value] else "none"
+        for block in self._state.nest.blocks:
+            if block.name == self.fields["block"].value:
+                names = block.writes if self.primitive.value == "cache_write" else block.reads
+                _set_options(self.fields["buffer"], [(name, n) for n, name in enumerate(names)])
+
+
+def _set_options(dropdown: Any, options: list[tuple[str, Any]]) -> None:
+    """Keep the choice if it is still there."""
+    label, labels = dropdown.label, [label for label, _ in options]
+    dropdown.options = options
+    dropdown.index = labels.index(label) if label in labels else 0 if options else None
+
+
+display.html.register(Playground, lambda playground: display.html(playground.sch))
+display.text.register(Playground, lambda playground: playground.code)
+
+
+def playground(
+    program: Program, reference: Reference | None = None, *, func: str | None = None
+) -> Playground:
+    """Live controls for scheduling a program. The program that you pass is never changed."""
+    return Playground(program, reference, func)
