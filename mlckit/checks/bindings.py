@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from mlckit.ir.bindings import Binding, Task, read_bindings
-from mlckit.ir.lowered import footprints, stranded_buffers
+from mlckit.ir.lowered import footprints, overwide_vectors, stranded_buffers
 from mlckit.ir.lowering import MAX_SHARED_BYTES, MAX_THREADS
 from mlckit.ir.program import Module
 from mlckit.report import Finding
@@ -108,6 +108,12 @@ def _extents(kernel: list[Binding]) -> Iterator[Finding]:
 
 def memory_faults(lowered: Module) -> Iterator[Finding]:
     """Only lowering tells how far a buffer shrinks, so these come after it."""
+    for dtype in overwide_vectors(lowered):
+        yield Finding(
+            "launch-limit",
+            f"A vectorized loop makes a {dtype}, but a GPU's vectors hold 16 bytes.\n"
+            "Vectorize a loop of at most 4.",
+        )
     for name, scope in stranded_buffers(lowered):
         yield _binding(
             f"{name} is in {scope} memory, but TVM allocates it on the host, outside the kernel.",

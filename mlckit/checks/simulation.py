@@ -11,7 +11,9 @@ from mlckit.checks.bindings import binding_faults, memory_faults
 from mlckit.checks.evidence import element, unwritten_output
 from mlckit.checks.sanitizer import sanitize
 from mlckit.ir import lowering
+from mlckit.ir.bindings import exchanges_indices
 from mlckit.ir.cost import read_cost
+from mlckit.ir.nest import read_nest
 from mlckit.ir.plain import Unsupported
 from mlckit.ir.program import Array, Module, parameters
 from mlckit.launches import Dim3, Launch
@@ -34,17 +36,22 @@ class GpuProgram:
 
     def __init__(self, module: Module) -> None:
         self.module, self.cost = module, read_cost(module)
+        self._indices_are_right = False
         faults = [*binding_faults(module), *filter(None, [limits.too_large_to_compile(self.cost)])]
         if not faults:
-            self.lowered = lowering.lower(module, readable=True)
+            self.lowered = _lower(module)
             faults = list(memory_faults(self.lowered))
         if faults:
             raise KernelError(in_order(faults))
 
     def index_faults(self, given: Sequence[Array]) -> tuple[Finding, ...]:
         """Lowering flattens the indices, so an overrun into the next row shows only before it."""
-        with suppress(Unsupported):  # the simulator then tests the flat indices, or says it cannot
-            return sanitize(self.module, given, inputs=0, indices_only=True).findings
+        # That run takes one thread after another. Where it cannot, only flat indices are tested.
+        if not exchanges_indices(self.module):
+            with suppress(Unsupported):
+                faults = sanitize(self.module, given, inputs=0, indices_only=True).findings
+                self._indices_are_right = not faults
+                return faults
         return ()
 
     def simulate(
@@ -57,9 +64,39 @@ class GpuProgram:
         arrays = [*map(native.copy, given), *map(native.poisoned, params[len(given) :])]
         run = Simulator(self.lowered).run(arrays, len(given), inputs, watcher)
         shapes = {param.name: param.sizes for param in params}
-        findings = [_explain(fault, shapes) for fault in run.faults]
+        findings = [self._with_better_advice(_explain(fault, shapes)) for fault in run.faults]
         findings += [unwritten_output(params[n].name, mask) for n, mask in run.unwritten.items()]
         return Simulation(in_order(findings), arrays, tuple(run.launches))
+
+    def _with_better_advice(self, finding: Finding) -> Finding:
+        blocks = [block.name for block in read_nest(self.module, "main").blocks]
+        if finding.kind == "out-of-bounds" and self._indices_are_right:
+            advice = (
+                "The program is in bounds, but TVM's lowering lost a guard. "
+                "Use factors that divide the extent."
+            )
+        elif finding.kind == "race" and any(name.endswith("_update") for name in blocks):
+            advice = "If a reduction loop is bound to threads, leave out decompose_reduction."
+        else:
+            return finding
+        evidence = (
+            finding.message if finding.kind == "race" else finding.message.rpartition("\n")[0]
+        )
+        return Finding(finding.kind, f"{evidence}\n{advice}")
+
+
+def _lower(module: Module) -> Module:
+    try:
+        return lowering.lower(module, readable=True)
+    except RuntimeError as error:
+        if "Cannot insert syncs inside condition" not in str(error):
+            raise
+        message = (
+            "Threads exchange shared memory inside a condition, where TVM cannot put the barrier.\n"
+            "Close the condition between the writes and the reads, "
+            "or use factors that divide the extent."
+        )
+        raise KernelError([Finding("race", message)]) from None
 
 
 def unsupported(construct: Unsupported) -> Finding:

@@ -95,10 +95,11 @@ def threads(
         records.append(Recorder(shape, sorted(chosen) or [0]))
         return records[-1]
 
+    index_faults = gpu.index_faults(given)
     try:
         result = gpu.simulate(given, 0, watch)
     except Unsupported as construct:
         raise KernelError([unsupported(construct)]) from None
     shapes = {buffer.name: buffer.shape for buffer in read_nest(gpu.module, "main").buffers}
-    findings = gpu.index_faults(given) or result.findings
+    findings = index_faults or result.findings
     return Threads(result.launches, findings, tuple(records[: len(result.launches)]), shapes)

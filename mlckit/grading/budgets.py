@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from mlckit.grading.spec import Requirement, Work
+from mlckit.launches import WARP
 
 
 def at_most(
@@ -39,3 +40,12 @@ def _one_kernel(work: Work) -> str | None:
 
 
 ONE_KERNEL = Requirement("One kernel", 0, _one_kernel)
+
+
+def _whole_warps(work: Work) -> str | None:
+    if any(math.prod(launch.block) < WARP for launch in work.launches):
+        return f"A block has fewer than {WARP} threads, which leaves part of every warp idle."
+    return None
+
+
+WHOLE_WARPS = Requirement("At least a warp in each block", 0, _whole_warps)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tvm import s_tir, tirx
 
-from mlckit.ir.nodes import Dependencies, Node, Path, constant, key, loads, thread_of, walk
+from mlckit.ir.nodes import Dependencies, Node, Path, constant, find, key, loads, thread_of, walk
 from mlckit.ir.program import Module, shape_of
 
 
@@ -45,6 +45,21 @@ def read_bindings(module: Module) -> tuple[list[Binding], list[Task]]:
             if kernel is not None or not all(map(_is_scalar_variable, buffers)):
                 tasks.append(Task(_block_name(path), kernel, uses, tuple(on_chip)))
     return list(bindings.values()), tasks
+
+
+def exchanges_indices(module: Module) -> bool:
+    """Whether an index or a condition may come from another thread, through memory."""
+    body = module["main"].body
+    stores = find(body, tirx.BufferStore)
+    common = {key(store.buffer) for store in stores if store.buffer.scope() != "local"}
+    steering = [access.indices for access in (*stores, *loads(body))]
+    steering += [branch.condition for branch in find(body, tirx.IfThenElse, tirx.While)]
+    suspects = [*loads(steering), *(load for load in loads(body) if "int" in str(load.ty))]
+    # Blocks fill a cache before they read it. Hand-written threads wait for each other.
+    by_hand = any(
+        not _block_name(path) for stmt, path in walk(body) if isinstance(stmt, tirx.BufferStore)
+    )
+    return by_hand and any(key(load.source) in common for load in suspects)
 
 
 def _is_scalar_variable(buffer: Node) -> bool:

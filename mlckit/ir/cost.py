@@ -16,6 +16,7 @@ from mlckit.ir.nodes import (
     loads,
     loops_in,
     thread_of,
+    variables,
     walk,
 )
 from mlckit.ir.program import Module
@@ -94,13 +95,14 @@ def _size(buffer: Node) -> int:
 
 
 def _extents(statements: list[tuple[Node, Path]]) -> dict[int, int]:
-    """An upper bound on each loop's turns, or 1 where they depend on the data."""
-    analyzer, extents = tvm.sym.Analyzer(), {}
+    """An upper bound on each loop's turns, or 1 where they are only known at run time."""
+    analyzer, extents, known = tvm.sym.Analyzer(), {}, set[int]()
     for loop in (stmt for stmt, _ in statements if isinstance(stmt, tirx.For)):
         most = constant(loop.extent)
         if most is None:
-            most = 1 if loads(loop.extent) else int(analyzer.const_int_bound(loop.extent).max_value)
-            most = 1 if most >= 2**31 - 1 else most
+            bounded = variables(loop.extent) <= known  # not by data, nor by a symbolic size
+            most = int(analyzer.const_int_bound(loop.extent).max_value) if bounded else 1
+        known |= {key(loop.loop_var)} if variables([loop.min, loop.extent]) <= known else set()
         step = 1 if loop.step is None else constant(loop.step) or 1
         extents[key(loop)] = max(0, -(-most // step))
         if not analyzer.const_int_bound_is_bound(loop.loop_var):

@@ -53,6 +53,14 @@ def stranded_buffers(lowered: Module) -> list[tuple[str, str]]:
     return [(str(b.name), b.scope()) for b in buffers if b.scope() != "global" and key(b) in passed]
 
 
+def overwide_vectors(lowered: Module) -> list[str]:
+    """TVM's CUDA does not compile when it spreads a 32-bit value over more than 4 lanes."""
+    spread = find(list(lowered.functions.values()), tirx.Broadcast)
+    return sorted(
+        {str(v.ty.dtype) for v in spread if v.ty.dtype.bits == 32 and v.ty.dtype.lanes > 4}
+    )
+
+
 def _size(buffer: Node) -> int:
     return int(math.prod(constant(size) or 0 for size in buffer.shape) * buffer.dtype.lanes)
 

@@ -16,6 +16,7 @@ from mlckit.notebook.live import Live, button, natural_target, refusal, row
 from mlckit.views import charts
 from mlckit.views.page import render
 from mlckit.views.tables import Table
+from mlckit.views.timings import duration, unit_for
 
 MAX_SWEEP = 256  # points
 
@@ -51,7 +52,7 @@ class Explorer(Live):
 
     @property
     def results(self) -> dict[tuple[Any, ...], float | None]:
-        """For each choice tried: milliseconds, or sectors on the simulator. None if it failed."""
+        """For each choice tried: seconds, or sectors on the simulator. None if it failed."""
         return {
             tuple(self._arguments(at).values()): point.value for at, point in self._points.items()
         }
@@ -73,10 +74,14 @@ class Explorer(Live):
         for at in grid:
             self._point(at)
             self.progress.value += 1
+        self.progress.layout.visibility = "hidden"
 
         points = [self._points[at] for at in grid]
         unit = next((point.unit for point in points if point.unit), "nothing could run")
         values = [point.value if point.unit == unit else None for point in points]
+        if unit.startswith("s on"):
+            size, name = unit_for(min(filter(None, values)))
+            values, unit = [value and value / size for value in values], name + unit[1:]
         axes = [(name, list(map(str, self._choices[name]))) for name in names]
         if len(axes) == 1:
             figure = charts.along(axes[0][1], axes[0][0], {unit: values})
@@ -122,14 +127,14 @@ class Explorer(Live):
         timing = result[label]
         figures = (
             label,
-            f"{timing.median * 1e3:.3g} ms",
+            duration(timing.median),
             f"{timing.spread:.0%}",
             f"{timing.gflops or 0:.3g}",
         )
         table = Table(
             f"Time for one call on {result.ran_on}", ("", "median", "spread", "GFLOP/s"), [figures]
         )
-        return _Point(f"{table.html()}{nest}", timing.median * 1e3, f"ms on {result.ran_on}")
+        return _Point(f"{table.html()}{nest}", timing.median, f"s on {result.ran_on}")
 
 
 display.html.register(Explorer, lambda explorer: explorer.chart.value + explorer.picture.value)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ipywidgets
+from IPython.display import HTML
 from IPython.display import display as show_in_cell
 
 from mlckit import display
@@ -19,7 +20,7 @@ class Live(display.Displayed):
     widget: Any
 
     def _ipython_display_(self) -> None:
-        show_in_cell(self.widget)
+        show_in_cell(self.widget.add_class("mk-widget"), HTML(render("keys.html")))
 
 
 def button(label: str, action: Callable[[], object], **options: Any) -> Any:

@@ -67,7 +67,11 @@ def nest_html(nest: Nest, marks: Mapping[str, Mark] | None = None) -> Markup:
         parts.append(_row_html(row, names, marks.get(row.id) if marks else None))
         depth, opener = row.depth, row
     parts.append("</div>" * depth)
-    return Markup(f'<div class="mk-nest" style="font-family:monospace">{"".join(parts)}</div>')
+    deepest = max([1, *(row.depth for row in nest.rows)])
+    return Markup(
+        '<div class="mk-nest" '
+        f'style="font-family:monospace;--depth:{deepest}">{"".join(parts)}</div>'
+    )
 
 
 def _paint(kind: str, families: tuple[int, ...]) -> str:

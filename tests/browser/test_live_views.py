@@ -60,7 +60,7 @@ def drive(page, expect):
     expect(count).to_have_text("Step 128 of 128")
     plain.get_by_label("Step by").select_option("statement")
     plain.get_by_label("Show").select_option("cache")
-    expect(grids.locator(".mk-label")).to_contain_text(["1 misses", "2 misses", "2 misses"])
+    expect(grids.locator(".mk-label")).to_contain_text(["so far: 1", "so far: 2", "so far: 2"])
 
     expect(vector.locator(".mk-count")).to_have_text("Step 1 of 32")
     expect(vector.locator(".mk-grids")).to_contain_text("writes 4 elements")

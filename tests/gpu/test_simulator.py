@@ -404,3 +404,41 @@ def test_a_kernel_gives_values_and_source_with_no_gpu():
 def test_a_bound_program_on_the_cpu_points_to_gpu():
     (finding,) = mk.check(spread(programs.chain()), programs.chain_reference).findings
     assert (finding.kind, 'target="gpu"' in finding.message) == ("thread-binding", True)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sim"])
+def test_a_split_loop_of_symbolic_size(target):
+    sch = mk.schedule(programs.elementwise(lambda A, i: A[i] + 1, (te.var("n"),)))
+    loops = sch.split(sch.get_loops("B")[0], [None, 32])
+    for loop, axis in zip(loops, ("blockIdx.x", "threadIdx.x") * (target == "sim"), strict=False):
+        sch.bind(loop, axis)
+    assert mk.check(sch, lambda a: a + 1, target, inputs=[np.ones(70, "float32")]).ok
+
+
+def test_an_index_may_come_from_another_thread():
+    setup = SHARED.replace("scope", '"int32", scope')
+    program = kernel("S[t] = n + 1\nO[n] = X[S[63 - t] - 1]", setup=setup)
+    assert sim(program, RIGHT["reversed through shared"][1]).findings == ()
+
+
+def test_an_exchange_inside_a_condition():
+    program = kernel("O[n] = 0\nif t < 9:\n    S[t] = X[n]\n    O[n] = S[8 - t]", setup=SHARED)
+    assert "inside a condition" in sim(program).findings[0].message
+
+
+def test_a_vector_too_wide_for_cuda():
+    sch = mk.schedule(programs.elementwise(lambda A, i: A[i] * 2, (256,)))
+    outer, inner = sch.split(sch.get_loops("B")[0], [None, 8])
+    sch.bind(outer, "threadIdx.x")
+    sch.vectorize(inner)
+    assert kinds(sim(sch, lambda a: a * 2)) == ["launch-limit"]
+
+
+def test_a_guard_that_lowering_loses_is_tvms_fault():
+    X = te.placeholder((10, 200))
+    sch = mk.schedule([X, topi.sum(X, 1)])
+    i, k = sch.get_loops("placeholder_red")
+    loops = (*sch.split(i, [None, 4]), sch.split(k, [None, 8])[1])
+    for loop, axis in zip(loops, ("blockIdx.x", "threadIdx.y", "threadIdx.x"), strict=True):
+        sch.bind(loop, axis)
+    assert "lowering lost a guard" in sim(sch, lambda x: x.sum(1)).findings[0].message

@@ -2,7 +2,7 @@ import numpy as np
 from tvm import te
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.budgets import ONE_KERNEL, at_most
+from mlckit.grading.budgets import ONE_KERNEL, WHOLE_WARPS, at_most
 
 
 def start(m, n, k):
@@ -21,12 +21,6 @@ def reuses_shared_loads(work):
             f"The threads make {loads:,} shared loads; the goal is at most {limit:,}.\n"
             "At each step of k, copy the thread's few values of A and B to local memory."
         )
-    return None
-
-
-def enough_threads(work):
-    if np.prod(work.launches[0].block) < 32:
-        return "A block has fewer than 32 threads, which leaves part of every warp idle."
     return None
 
 
@@ -65,7 +59,7 @@ mk.threads(sch)
     value_points=1,
     requirements=[
         ONE_KERNEL,
-        Requirement("At least a warp in each block", 0, enough_threads),
+        WHOLE_WARPS,
         at_most(
             "global_stores",
             lambda m, n, k: m * n,

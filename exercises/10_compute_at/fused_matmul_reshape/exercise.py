@@ -2,7 +2,7 @@ import numpy as np
 from tvm import te
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.budgets import ONE_KERNEL, at_most
+from mlckit.grading.budgets import ONE_KERNEL, WHOLE_WARPS, at_most
 
 
 def start(m, n, k, tile):
@@ -34,6 +34,7 @@ SPEC = Spec(
 Block `"Tiles"` stores a product as square tiles, such as `[98, 16, 8, 8]`. Block `"C"` copies them
 out to a plain matrix, such as `[784, 128]`. Make the two one kernel, in which each GPU block keeps
 exactly one tile in shared memory, and no product is computed twice.
+Use at least 32 threads a block.
 
 The tile is not always 8 wide. The starter reads its width from the program.
 """,
@@ -48,6 +49,7 @@ The tile is not always 8 wide. The starter reads its width from the program.
     value_points=2,
     requirements=[
         ONE_KERNEL,
+        WHOLE_WARPS,
         Requirement("One tile in shared memory", 3, one_tile_in_shared_memory),
         at_most(
             "global_loads",

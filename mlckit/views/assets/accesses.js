@@ -154,8 +154,10 @@ document.querySelectorAll(".mk-film[data-film]:not(.mk-live)").forEach(async (ro
         if (region?.has(index)) pen.strokeRect(box[0] + 0.5, box[1] + 0.5, side - 1, side - 1);
       }
     const said = Object.entries(now).map(([verb, found]) => `${verb} ${found.size > 1 ? `${found.size} elements` : place(grid, [...found][0])}`);
-    const size = whole ? "" : `a part of ${grid.shape.join(" × ")}; `;
-    grid.note.textContent = size + (region ? `one turn touches ${region.size}` : byCache ? `${grid.misses} misses so far` : said.join(", "));
+    const size = whole ? "" : `a part of ${grid.shape.join(" × ")}`;
+    const news = region ? `one turn touches ${region.size}` : byCache ? `misses so far: ${grid.misses}` : said.join(", ");
+    grid.note.textContent = [size, news].filter(Boolean).join("; ");
+    if (said.length && cell < 10) pen.strokeRect((col - left) * cell - 3, (row - top) * cell - 3, cell + 6, cell + 6);
   }
   const place = (grid, index) =>
     `[${grid.shape.reduceRight(([rest, ...found], n) => [Math.floor(rest / n), rest % n, ...found], [index]).slice(1).join(", ")}]`;
@@ -200,7 +202,6 @@ document.querySelectorAll(".mk-film[data-film]:not(.mk-live)").forEach(async (ro
       : "Blue (R) is read, and orange (W) is written. Older accesses fade.") + " Point at a loop to outline what one turn touches.";
   }
 
-  root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys for itself
   const redraw = new MutationObserver(() => (root.isConnected ? go(step) : null)); // when the theme changes
   redraw.observe(document.body, { attributeFilter: ["data-jp-theme-light"] });
   go(0);

@@ -55,7 +55,6 @@ for (const root of document.querySelectorAll(".mk-stepper:not(.mk-live)")) {
     event.stopPropagation();
     go(target);
   });
-  root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys for itself
   root.tabIndex = 0;
   root.role = "group";
   root.ariaLabel = "Schedule steps. The left and right arrow keys move through them.";

@@ -171,7 +171,6 @@ for (const root of document.querySelectorAll(".mk-threads[data-picture]:not(.mk-
     drawRequests(requests);
   }
 
-  root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys for itself
   root.classList.add("mk-live");
   pick({});
 }
