@@ -9,6 +9,7 @@ from pygments.lexers import PythonLexer
 from tvm.s_tir import Schedule
 
 import mlckit as mk
+from mlckit.views import nest
 
 
 def twenty_steps() -> Schedule:
@@ -36,8 +37,13 @@ def run() -> Iterator[Row]:
     sch = twenty_steps()
     modules = [step.after for step in mk.steps(sch)]
     assert len(modules) == 20
+
+    def stepper() -> None:
+        nest._row_html.cache_clear()  # or the last turn would have done part of the work
+        mk.steps(sch)._repr_html_()
+
     ours, peer = side_by_side(
-        lambda: mk.steps(sch)._repr_html_(),
+        stepper,
         lambda: [highlight(module.script(), PythonLexer(), HtmlFormatter()) for module in modules],
     )
     yield Row("20-step stepper", ours * 1e3, "20 highlighted scripts", peer * 1e3, "ms", "≤ 150 ms")

@@ -8,6 +8,7 @@ from typing import Literal
 from mlckit.ir.records import Axis, Block, Buffer, Loop, Nest, Row
 
 Mark = Literal["new", "gone", "moved", "annotated", "changed"]
+_NOT_CONTENT = {"depth", "around", "loops", "indexes", "families", "node"}
 
 
 @dataclass(frozen=True)
@@ -147,4 +148,4 @@ def _content(row: Row) -> object:
     """What a row says, apart from where it stands."""
     if isinstance(row, Block):
         return row.name
-    return replace(replace(row, loops=()) if isinstance(row, Axis) else row, depth=0, around=())
+    return [value for name, value in vars(row).items() if name not in _NOT_CONTENT]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import overload
 
 from tvm import s_tir
@@ -45,11 +44,6 @@ class Step(Displayed):
     @property
     def func(self) -> str:
         return self.change.after.name
-
-    @cached_property
-    def scripts(self) -> tuple[str, str]:
-        """The function's TVMScript, before and after."""
-        return script_of(self.before, self.func), script_of(self.after, self.func)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from html import escape
 
 from markupsafe import Markup
@@ -64,7 +65,8 @@ def nest_html(nest: Nest, marks: Mapping[str, Mark] | None = None) -> Markup:
             names[row.name] = row.families
         elif isinstance(row, Axis):
             names[row.name] = tuple(dict.fromkeys(f for i in row.loops for f in loops[i].families))
-        parts.append(_row_html(row, names, marks.get(row.id) if marks else None))
+        used = tuple((name, names[name]) for name in _NAME.findall(_code(row)) if names.get(name))
+        parts.append(_row_html(row, used, marks.get(row.id) if marks else None))
         depth, opener = row.depth, row
     parts.append("</div>" * depth)
     deepest = max([1, *(row.depth for row in nest.rows)])
@@ -81,7 +83,10 @@ def _paint(kind: str, families: tuple[int, ...]) -> str:
     return f'class="{kind}{first}{last}"'
 
 
-def _row_html(row: Row, names: dict[str, tuple[int, ...]], mark: Mark | None) -> str:
+@lru_cache(maxsize=512)  # most rows are the same from one step to the next
+def _row_html(row: Row, used: tuple[tuple[str, tuple[int, ...]], ...], mark: Mark | None) -> str:
+    names = dict(used)
+
     def coloured(text: str) -> str:
         return "".join(
             f"<span {_paint('mk-v', names[piece])}>{escape(piece)}</span>"

@@ -5,9 +5,11 @@ from difflib import unified_diff
 
 from mlckit import display
 from mlckit.ir.changes import Mark
+from mlckit.ir.nodes import key
+from mlckit.ir.program import Module
 from mlckit.ir.recording import Schedule
 from mlckit.ir.records import Axis, Listing, Statement
-from mlckit.ir.steps import Step, Steps, read_steps
+from mlckit.ir.steps import Step, Steps, read_steps, script_of
 from mlckit.views.animation import order_pictures
 from mlckit.views.charts import along, as_image
 from mlckit.views.nest import nest_html, nest_text
@@ -65,7 +67,7 @@ def _stepper(steps: tuple[Step, ...], opens_at: int, named: bool) -> str:
     helpers: dict[str, object] = {
         "nest_html": nest_html,
         "marks": _marks,
-        "script_diff": _script_diff,
+        "diffs": _script_diffs(steps),
     }
     helpers |= {"order_pictures": order_pictures, "chart": _chart(steps)}
     return render("stepper.html", steps=steps, opens_at=opens_at, named=named, **helpers)
@@ -91,7 +93,17 @@ def _marks(step: Step) -> dict[str, Mark]:
     return {row_id: mark for row_id, mark in marks.items() if row_id not in implied}
 
 
-def _script_diff(step: Step) -> list[str]:
-    before, after = (script.splitlines() for script in step.scripts)
-    lines = list(unified_diff(before, after, lineterm="", n=3))[3:]
-    return ["  …" if line.startswith("@@") else line for line in lines]
+def _script_diffs(steps: tuple[Step, ...]) -> list[list[str]]:
+    printed: dict[int, list[str]] = {}  # one step's function is usually the next one's start
+
+    def script(module: Module, name: str) -> list[str]:
+        if (identity := key(module[name])) not in printed:
+            printed[identity] = script_of(module, name).splitlines()
+        return printed[identity]
+
+    def diff(step: Step) -> list[str]:
+        before, after = script(step.before, step.func), script(step.after, step.func)
+        lines = list(unified_diff(before, after, lineterm="", n=3))[3:]
+        return ["  …" if line.startswith("@@") else line for line in lines]
+
+    return list(map(diff, steps))

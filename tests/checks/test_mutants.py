@@ -11,6 +11,7 @@ import mlckit as mk
 from mlckit.grading.catalogue import in_course_order
 from mlckit.ir.nodes import find
 
+pytestmark = pytest.mark.slow
 SOURCES = [source for source in in_course_order() if source.spec.kind in ("program", "schedule")]
 
 

@@ -189,7 +189,8 @@ def plain_tvm_is_right(sch, reference):
     return np.allclose(result.numpy(), reference(*arrays), atol=1e-3)
 
 
-@settings(max_examples=50)
+@pytest.mark.slow
+@settings(max_examples=100)
 @given(schedules())
 def test_random_legal_schedules(drawn):
     sch, reference, _ = drawn

@@ -81,6 +81,7 @@ def test_notebooks_are_committed_without_outputs_and_their_links_work():
             assert posixpath.normpath(f"{name}/../{link}") in lab.course_files()
 
 
+@pytest.mark.slow
 def test_doctor_passes_here():
     result = mlckit("doctor")
     assert (result.exit_code, "FAIL" in result.stdout) == (0, False), result.stdout
