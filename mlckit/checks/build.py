@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlckit.checks import limits
+from mlckit.checks.evidence import overrun
 from mlckit.checks.kernel import Kernel
 from mlckit.checks.lint import bound_to_gpu
 from mlckit.checks.sanitizer import sanitize as run_sanitizer
@@ -53,6 +54,9 @@ class CpuKernel(Kernel):
 
     def execute(self, arrays: list[Array], given: int) -> None:
         self._compiled.bind(arrays)()
+        for param, array in zip(self.params, arrays, strict=True):
+            if native.overran(array):
+                raise KernelError([overrun(param.name, sanitized=False)])
 
     def timer(self, arrays: list[Array]) -> Timer:
         return self._compiled.timer(arrays)

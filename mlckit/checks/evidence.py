@@ -177,3 +177,12 @@ def _map(name: str, mask: Array, meaning: str) -> ElementMap | None:
     if height * width > 1:
         caption += f" (a cell stands for {height} × {width} elements)"
     return ElementMap(caption, tuple("".join(".x"[int(cell)] for cell in row) for row in cells))
+
+
+def overrun(name: str, sanitized: bool) -> Finding:
+    advice = (
+        "The loops as written do not, so the compiler is at fault. Schedule them another way."
+        if sanitized
+        else "Run mk.check, with the sanitizer on, to see where."
+    )
+    return Finding("out-of-bounds", f"The compiled code writes outside {name}.\n{advice}")

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from mlckit.checks import limits
-from mlckit.checks.evidence import unwritten_output
+from mlckit.checks.evidence import overrun, unwritten_output
 from mlckit.checks.lint import bound_to_gpu, cautions, lint
 from mlckit.checks.sanitizer import sanitize
 from mlckit.checks.signature import mismatch
@@ -94,6 +94,7 @@ def _on_cpu(module: Module, inputs: list[Array], target: Target, sanitized: bool
                 f"The sanitizer cannot follow {construct}, so only the values were compared.\n"
                 "Pass sanitize=False to accept that.",
             )
+            sanitized = False
         else:
             yield from outcome.findings
             if _stops(outcome.findings):
@@ -102,7 +103,7 @@ def _on_cpu(module: Module, inputs: list[Array], target: Target, sanitized: bool
 
     yield {"stage": "compiling the program"}
     compiled = native.Compiled(module, target)
-    yield from _run(module, inputs, lambda arrays: compiled.bind(arrays)())
+    yield from _run(module, inputs, lambda arrays: compiled.bind(arrays)(), sanitized)
 
 
 def _on_gpu(module: Module, inputs: list[Array], on_device: bool, sanitized: bool) -> Events:
@@ -138,7 +139,7 @@ def _on_gpu(module: Module, inputs: list[Array], on_device: bool, sanitized: boo
         yield {"stage": "compiling the program"}
         compiled = device.Compiled(gpu.module)
         try:
-            yield from _run(gpu.module, inputs, compiled.run)
+            yield from _run(gpu.module, inputs, compiled.run, sanitized)
             timer = compiled.timer(_arguments(gpu.module, inputs))
             yield {"seconds": statistics.median(measure({"": timer}, repeats=3)[""])}
         except RuntimeError as error:
@@ -150,10 +151,15 @@ def _arguments(module: Module, inputs: list[Array]) -> list[Array]:
     return [*map(native.copy, inputs), *map(native.poisoned, outputs)]
 
 
-def _run(module: Module, inputs: list[Array], call: Callable[[list[Array]], object]) -> Events:
+def _run(
+    module: Module, inputs: list[Array], call: Callable[[list[Array]], object], sanitized: bool
+) -> Events:
     yield {"stage": "running the program"}
     params, count, arrays = program.parameters(module), len(inputs), _arguments(module, inputs)
     call(arrays)
+    for param, array in zip(params, arrays, strict=True):
+        if native.overran(array):
+            yield overrun(param.name, sanitized)
     for param, before, after in zip(params, inputs, arrays, strict=False):
         if before.tobytes() != after.tobytes():
             yield Finding(

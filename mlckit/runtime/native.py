@@ -13,14 +13,23 @@ from mlckit.ir.program import Array, Module, Param, as_module
 from mlckit.runtime.targets import Target, resolve, use_every_core
 
 _ALIGNMENT = 64  # TVM's kernels assume it
+_MARGIN, _MARK = 1024, 0xA5
 
 
 def allocate(shape: Sequence[int], dtype: Any) -> Array:
-    """Zeroed memory that a kernel can use directly."""
+    """Zeroed memory that a kernel can use directly, with a margin of marked bytes on each side."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
+    raw = np.zeros(size + 2 * _MARGIN + _ALIGNMENT, np.uint8)
+    start = _MARGIN + -raw.ctypes.data % _ALIGNMENT
+    raw[:start] = raw[start + size :] = _MARK
     return np.ndarray(shape, dtype, raw, start)
+
+
+def overran(array: Array) -> bool:
+    """Whether something has written in the margins of an array from `allocate`."""
+    raw = np.asarray(array.base)
+    start = array.ctypes.data - raw.ctypes.data
+    return bool((raw[:start] != _MARK).any() or (raw[start + array.nbytes :] != _MARK).any())
 
 
 def copy(array: Array) -> Array:

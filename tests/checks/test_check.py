@@ -268,3 +268,14 @@ def test_float16_inputs_buy_no_slack_for_float32_arithmetic():
 def test_a_maximum_that_starts_at_zero_is_caught(axis):
     A = te.placeholder((30, 40))
     assert not mk.check([A, topi.maximum(topi.max(A, axis), 0)], lambda a: a.max(axis)).ok
+
+
+def test_a_small_overrun_is_caught_even_without_the_sanitizer():
+    @T.prim_func(s_tir=True)
+    def main(X: T.Buffer((4,), "float32"), O: T.Buffer((4,), "float32")):
+        for i in range(6):
+            O[i] = X[i % 4]
+
+    assert kinds(mk.check(main, np.copy, sanitize=False)) == ["out-of-bounds"]
+    with pytest.raises(mk.KernelError, match="writes outside O"):
+        mk.build(main, sanitize=False)(np.ones(4, "float32"))

@@ -181,12 +181,15 @@ def plain_tvm_is_right(sch, reference):
     """With no part of the kit: compile, run on dirty memory, and compare."""
     *inputs, output = ([int(n) for n in param.shape] for param in sch.mod["main"].params)
     arrays = [np.random.default_rng(1).standard_normal(shape, "float32") for shape in inputs]
-    result = tvm.runtime.tensor(np.full(output, np.nan, "float32"))
+    size, cpu = int(np.prod(output)), tvm.target.codegen.llvm_get_system_cpu()
+    memory = tvm.runtime.tensor(np.full(size + 256, np.nan, "float32"))  # with room for an overrun
     try:
-        tvm.compile(sch.mod, "llvm")(*map(tvm.runtime.tensor, arrays), result)
+        library = tvm.compile(sch.mod, tvm.target.Target({"kind": "llvm", "mcpu": cpu}))
+        library(*map(tvm.runtime.tensor, arrays), memory._create_view(output))
     except (RuntimeError, ValueError):
         return False
-    return np.allclose(result.numpy(), reference(*arrays), atol=1e-3)
+    result, beyond = np.split(memory.numpy(), [size])
+    return np.isnan(beyond).all() and np.allclose(result, reference(*arrays).ravel(), atol=1e-3)
 
 
 @pytest.mark.slow
@@ -197,7 +200,8 @@ def test_random_legal_schedules(drawn):
     report = mk.check(sch, reference)
     story = f"{report}\n{mk.steps(sch)}"
     # TVM accepts steps that break a program, sometimes with right values by luck.
-    if memory := {"axis-extent", "out-of-bounds", "uninitialized-read", "race"} & {*kinds(report)}:
+    memory = {"axis-extent", "out-of-bounds", "uninitialized-read", "race"} & {*kinds(report)}
+    if memory and "The compiled code writes" not in repr(report):
         assert memory <= memory_faults(sch.mod), story
     else:
         assert report.ok == plain_tvm_is_right(sch, reference), story
