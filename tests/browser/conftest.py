@@ -57,6 +57,14 @@ class Lab:
         page.locator(".jp-Notebook .jp-Cell").first.wait_for()
 
 
+def server_info(folder):
+    """None until the server has finished writing its address and token."""
+    try:
+        return json.loads(next(folder.glob("jpserver-*.json")).read_text())
+    except (StopIteration, ValueError):
+        return None
+
+
 @pytest.fixture(scope="session")
 def lab(browser, tmp_path_factory):
     """JupyterLab, started by the real `mlckit lab`, with settings of its own."""
@@ -69,10 +77,9 @@ def lab(browser, tmp_path_factory):
         server = subprocess.Popen(command, env=os.environ | places, stdout=log, stderr=log)
     try:
         deadline = time.monotonic() + 120
-        while "is running at" not in (home / "log").read_text():
+        while not (info := server_info(home / "RUNTIME")):
             assert server.poll() is None and time.monotonic() < deadline, (home / "log").read_text()
             time.sleep(0.2)
-        info = json.loads(next((home / "RUNTIME").glob("jpserver-*.json")).read_text())
         yield Lab(home / "course", info["url"], info["token"])
     finally:
         server.terminate()
