@@ -140,22 +140,18 @@ def _on_gpu(module: Module, inputs: list[Array], on_device: bool, sanitized: boo
         compiled = device.Compiled(gpu.module)
         try:
             yield from _run(gpu.module, inputs, compiled.run, sanitized)
-            timer = compiled.timer(_arguments(gpu.module, inputs))
+            timer = compiled.timer(native.arguments(program.parameters(module), inputs))
             yield {"seconds": statistics.median(measure({"": timer}, repeats=3)[""])}
         except RuntimeError as error:
             yield Finding("crash", f"The GPU stopped with an error.\n{reason(error)}")
-
-
-def _arguments(module: Module, inputs: list[Array]) -> list[Array]:
-    outputs = program.parameters(module)[len(inputs) :]
-    return [*map(native.copy, inputs), *map(native.poisoned, outputs)]
 
 
 def _run(
     module: Module, inputs: list[Array], call: Callable[[list[Array]], object], sanitized: bool
 ) -> Events:
     yield {"stage": "running the program"}
-    params, count, arrays = program.parameters(module), len(inputs), _arguments(module, inputs)
+    params, count = program.parameters(module), len(inputs)
+    arrays = native.arguments(params, inputs)
     call(arrays)
     for param, array in zip(params, arrays, strict=True):
         if native.overran(array):

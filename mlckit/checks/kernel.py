@@ -108,8 +108,7 @@ class Kernel(Displayed, ABC):
         call = tuple(a.item() if a.ndim == 0 and a.dtype.kind in "iu" else a.shape for a in given)
         if call not in self._known:
             self._known[call] = self._admit(given)
-        outputs = self._known[call][len(given) :]
-        return [*map(native.copy, given), *map(native.poisoned, outputs)]
+        return native.arguments(self._known[call], given)
 
     def _admit(self, given: list[Array]) -> tuple[Param, ...]:
         module = programs.specialize(self.module, given)

@@ -36,7 +36,7 @@ def sanitize(
     compiled = native.Compiled(tested.module, resolve("cpu"), PIPELINE, **{"opt-level": 1})
 
     def run(watch: int) -> tuple[list[Array], list[Array], Array]:
-        arrays = [*map(native.copy, given), *map(native.poisoned, params[len(given) :])]
+        arrays = native.arguments(params, given)
         extra = [_zeros(param.sizes, param.dtype) for param in tested.extra]
         for position, times in tested.write_times.items():
             if position < len(given):

@@ -61,7 +61,7 @@ class GpuProgram:
         if refusal := limits.too_large_to_simulate(self.cost):
             raise KernelError([refusal])
         params = parameters(self.module)
-        arrays = [*map(native.copy, given), *map(native.poisoned, params[len(given) :])]
+        arrays = native.arguments(params, given)
         run = Simulator(self.lowered).run(arrays, len(given), inputs, watcher)
         shapes = {param.name: param.sizes for param in params}
         findings = [self._with_better_advice(_explain(fault, shapes)) for fault in run.faults]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mlckit.ir.recording import Schedule
-from mlckit.ir.records import Nest
+from mlckit.ir.records import Block, Loop, Nest, Row
 
 # For each primitive, what it asks for.
 PRIMITIVES = {
@@ -61,16 +61,14 @@ class Move:
 def loop_choices(nest: Nest) -> list[tuple[str, LoopChoice]]:
     """Each loop once, with a label."""
     choices: dict[str, tuple[str, LoopChoice]] = {}
-    for block in nest.blocks:
-        earlier = nest.rows[: nest.rows.index(block)]
+    path: list[Row] = []  # the rows around this one, then itself
+    for row in nest.rows:
+        path[row.depth :] = [row]
+        if not isinstance(row, Block):
+            continue
         # `get_loops` stops at an enclosing block.
-        depth, loops = block.depth, list[str]()
-        for row in reversed(earlier):
-            if row.depth < depth:
-                if row.id not in block.around and row in nest.blocks:
-                    break
-                depth, loops = row.depth, [row.id, *loops] if row.id in block.around else loops
-        for position, loop in enumerate(nest.loops[i] for i in loops):
-            label = f"{loop.name} ({loop.extent}) around {block.name}"
-            choices.setdefault(loop.id, (label, LoopChoice(block.name, position)))
+        start = max((outer.depth for outer in path[:-1] if isinstance(outer, Block)), default=0)
+        for position, loop in enumerate(r for r in path[start:] if isinstance(r, Loop)):
+            label = f"{loop.name} ({loop.extent}) around {row.name}"
+            choices.setdefault(loop.id, (label, LoopChoice(row.name, position)))
     return list(choices.values())

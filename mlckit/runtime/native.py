@@ -55,6 +55,11 @@ def poisoned(param: Param) -> Array:
     return array
 
 
+def arguments(params: Sequence[Param], given: Sequence[Array]) -> list[Array]:
+    """An array for every parameter: copies of the given ones, then poisoned outputs."""
+    return [*map(copy, given), *map(poisoned, params[len(given) :])]
+
+
 def still_poisoned(array: Array) -> Array:
     bits = f"u{array.itemsize}"
     return np.asarray(array.view(bits) == poison_of(array.dtype).view(bits))

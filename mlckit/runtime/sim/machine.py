@@ -197,7 +197,7 @@ class Machine:
         memory, pattern = self._locate(place, start, offset, "writes")
         if memory.role == "input":
             self._report_element("input-modified", memory, pattern, offset, 0)
-        memory.write(memory.data, pattern, offset, self._of_active(value), self.site)
+        memory.write(pattern, offset, self._of_active(value), self.site)
 
     def barrier(self, scope: str) -> None:
         batch, threads = self.batch, None

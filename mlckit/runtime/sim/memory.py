@@ -58,8 +58,8 @@ class Memory:
         if len(self.pending) > _MAX_PENDING:
             self._claim_reads()
 
-    def write(self, data: Array, pattern: "Pattern", offset: int, value: Array, site: int) -> None:
-        indices, span = pattern.flat + offset, pattern.span(offset)
+    def write(self, pattern: "Pattern", offset: int, value: Array, site: int) -> None:
+        data, indices, span = self.data, pattern.flat + offset, pattern.span(offset)
         values = np.empty(pattern.indices.shape, data.dtype)
         values[...] = value
         values, old = values.ravel(), data[indices]
