@@ -9,7 +9,7 @@ from typing import Any
 
 from mlckit.checks import limits
 from mlckit.checks.evidence import overrun, unwritten_output
-from mlckit.checks.lint import bound_to_gpu, cautions, lint
+from mlckit.checks.lint import bound_to_gpu, calls_out, cautions, lint
 from mlckit.checks.sanitizer import sanitize
 from mlckit.checks.signature import mismatch
 from mlckit.checks.simulation import GpuProgram, unsupported
@@ -29,12 +29,19 @@ Events = Iterator[Finding | Message]
 
 
 def examine(
-    saved: str, inputs: list[Array], outputs: list[Any], target: dict[str, str], sanitized: bool
+    saved: str,
+    inputs: list[Array],
+    outputs: list[Any],
+    target: dict[str, str],
+    sanitized: bool,
+    may_call: list[str] | None,
 ) -> Iterator[Message]:
     """Yields each stage as it begins and each finding as it is made, so a crash loses neither."""
     try:
         yield {"stage": "reading the program"}
         module = program.load(saved)
+        if may_call is not None and (refusal := calls_out(module, may_call)):
+            raise KernelError([refusal])
         for item in _examine(module, inputs, outputs, Target(**target), sanitized):
             yield {"finding": asdict(item)} if isinstance(item, Finding) else item
     except KernelError as refusal:
@@ -72,7 +79,7 @@ def _examine(
     yield {"rounding": {"length": cost.reduction_length, "dtypes": cost.arithmetic}}
 
     if target.ran_on == "cpu":
-        yield from _on_cpu(module, inputs, target, sanitized)
+        yield from _on_cpu(module, inputs, target, sanitized, cost.statements < limits.SHORT_RUN)
     else:
         yield from _on_gpu(module, inputs, target.ran_on == "cuda", sanitized)
 
@@ -82,12 +89,14 @@ def _stops(findings: Sequence[Finding]) -> bool:
     return any(finding.kind != "axis-extent" for finding in findings)
 
 
-def _on_cpu(module: Module, inputs: list[Array], target: Target, sanitized: bool) -> Events:
+def _on_cpu(
+    module: Module, inputs: list[Array], target: Target, sanitized: bool, short: bool
+) -> Events:
     count = len(inputs)
     if sanitized:
         yield {"stage": "testing each access"}
         try:
-            outcome = sanitize(module, inputs, count)
+            outcome = sanitize(module, inputs, count, opt_level=0 if short else 1)
         except Unsupported as construct:
             yield Finding(
                 "unsupported",
@@ -102,7 +111,7 @@ def _on_cpu(module: Module, inputs: list[Array], target: Target, sanitized: bool
             yield {"literal": outcome.arrays[count:]}
 
     yield {"stage": "compiling the program"}
-    compiled = native.Compiled(module, target)
+    compiled = (native.compiled_quickly if sanitized and short else native.Compiled)(module, target)
     yield from _run(module, inputs, lambda arrays: compiled.bind(arrays)(), sanitized)
 
 

@@ -38,6 +38,7 @@ class Judge:
     sanitize: bool = True
     timeout: float = limits.TIMEOUT_SECONDS
     output_dtypes: bool = False  # whether the outputs must have the reference's dtypes
+    may_call: Sequence[str] | None = None  # the outside functions that are allowed; None for all
 
     def report(self, saved: str) -> Report:
         trial, findings = self.trial, []
@@ -45,12 +46,19 @@ class Judge:
         outputs = [(a.shape, a.dtype.name if self.output_dtypes else None) for a in trial.expected]
         request = {"inputs": trial.inputs, "outputs": outputs, "target": asdict(self.target)}
         messages = worker.stream(
-            job.examine, self.timeout, saved=saved, sanitized=self.sanitize, **request
+            job.examine,
+            self.timeout,
+            saved=saved,
+            sanitized=self.sanitize,
+            may_call=self.may_call,
+            **request,
         )
         try:
             for message in messages:
                 facts |= message
                 findings += [Finding.from_dict(message["finding"])] if "finding" in message else []
+        except worker.OverLimit as limit:
+            findings.append(Finding("too-large", f"Stopped while {facts['stage']}: {limit}."))
         except worker.Crashed as death:
             findings.append(_crash(facts["stage"], str(death)))
         except worker.TimedOut:

@@ -9,6 +9,7 @@ MAX_SANITIZED_STATEMENTS = 2 * 10**9
 MAX_STATEMENTS = 10**11
 MAX_GUARDED_STATEMENTS = 3 * 10**8  # `mk.build` sanitizes a first call up to this size
 MAX_THREAD_STEPS = 10**6  # statements that one simulated thread runs
+SHORT_RUN = 10**6  # statements; below this, optimising takes longer than it saves
 ENDS_A_RUN = ("out-of-bounds", "division-by-zero", "timeout")
 TIMEOUT_SECONDS = 30.0  # for each stage of a check
 

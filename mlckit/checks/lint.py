@@ -1,9 +1,10 @@
 """Faults that show in the program's text, whatever its inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 
 from mlckit.ir import blocks
+from mlckit.ir.calls import outside_calls
 from mlckit.ir.cost import Cost
 from mlckit.ir.program import Module
 from mlckit.report import Finding
@@ -52,6 +53,16 @@ def bound_to_gpu(cost: Cost) -> Finding | None:
         "thread-binding",
         f"This program binds loops to {', '.join(cost.threads)}, which a CPU does not have.\n"
         'Pass target="gpu". Without a GPU, that runs it on the simulator.',
+    )
+
+
+def calls_out(module: Module, allowed: Sequence[str]) -> Finding | None:
+    if not (names := sorted(outside_calls(module) - set(allowed))):
+        return None
+    return Finding(
+        "requirement",
+        f"The program calls out to {', '.join(names)}, which this exercise does not allow.\n"
+        "Compute the result in the program's own loops.",
     )
 
 

@@ -25,7 +25,11 @@ class Outcome:
 
 
 def sanitize(
-    module: Module, given: Sequence[Array], inputs: int, indices_only: bool = False
+    module: Module,
+    given: Sequence[Array],
+    inputs: int,
+    indices_only: bool = False,
+    opt_level: int = 1,
 ) -> Outcome:
     """`given` holds the leading arguments, of which the first `inputs` must stay unchanged.
 
@@ -33,7 +37,7 @@ def sanitize(
     """
     params = parameters(module)
     tested = add_tests(module, inputs, indices_only)
-    compiled = native.Compiled(tested.module, resolve("cpu"), PIPELINE, **{"opt-level": 1})
+    compiled = native.Compiled(tested.module, resolve("cpu"), PIPELINE, **{"opt-level": opt_level})
 
     def run(watch: int) -> tuple[list[Array], list[Array], Array]:
         arrays = native.arguments(params, given)

@@ -9,6 +9,7 @@ import numpy as np
 import tvm
 from numpy.typing import NDArray
 from tvm import s_tir, te, tirx
+from tvm_ffi.serialization import from_json_graph_str
 
 from mlckit.ir.nodes import Node, constant, find, key, loads, substitute, views, walk
 from mlckit.ir.printer import Printer
@@ -84,7 +85,11 @@ def save(module: Module) -> str:
 
 def load(saved: str) -> Module:
     """The reverse of `save`. Damaged text can crash TVM: load others' modules in the worker."""
-    return tvm.ir.load_json(saved)
+    return from_json_graph_str(saved)  # load_json would first try to upgrade it, in slow Python
+
+
+def has_assertions(module: Module) -> bool:
+    return bool(find([module[name].body for name in function_names(module)], tirx.AssertStmt))
 
 
 def made_by_te(program: Program) -> bool:

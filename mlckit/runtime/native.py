@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 from tvm import te
 
-from mlckit.ir.program import Array, Module, Param, as_module
+from mlckit.ir.program import Array, Module, Param, as_module, has_assertions
 from mlckit.runtime.targets import Target, resolve, use_every_core
 
 _ALIGNMENT = 64  # TVM's kernels assume it
@@ -95,6 +95,12 @@ class Compiled:
     def _arguments(self, arrays: Sequence[Array]) -> list[Any]:
         pairs = zip(arrays, self._scalars, strict=True)
         return [array.item() if scalar else _as_tensor(array) for array, scalar in pairs]
+
+
+def compiled_quickly(module: Module, target: Target) -> Compiled:
+    """For one short run on arguments known to fit: TVM's passes all run, but not LLVM's."""
+    with tvm.transform.PassContext(config={"tirx.disable_assert": not has_assertions(module)}):
+        return Compiled(module, target, "default", **{"opt-level": 0})
 
 
 def _as_tensor(array: Array) -> Any:

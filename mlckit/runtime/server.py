@@ -14,6 +14,8 @@ from importlib import import_module
 from typing import IO
 
 from mlckit.runtime import wire
+from mlckit.runtime.sandbox import inside
+from mlckit.runtime.sandbox.rules import Rules
 
 STATUS = struct.Struct("<i")
 
@@ -27,7 +29,10 @@ def run_job(requests: IO[bytes], replies: IO[bytes]) -> None:
     request = wire.receive(requests)
     try:
         job = getattr(import_module(request["module"]), request["function"])
-        wire.send(replies, {"started": True})
+        started = {}
+        if "rules" in request:
+            started = inside.enter(Rules(**request["rules"]), request["scratch"])
+        wire.send(replies, {"started": started})
         for value in job(**request["arguments"]):
             wire.send(replies, {"value": value})
         wire.send(replies, {"done": True})
@@ -74,5 +79,4 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         serve(socket.socket(fileno=int(sys.argv[1])))
     else:
-        import_module("tvm")  # while a failure can still be read on standard error
         run_job(os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb"))

@@ -28,9 +28,9 @@ def send(stream: IO[bytes], message: object) -> None:
     stream.flush()
 
 
-def receive(stream: IO[bytes]) -> Any:
+def receive(stream: IO[bytes], most: int = MAX_BYTES) -> Any:
     """Raises EOFError when the sender is gone, and ValueError when the message is damaged."""
-    budget = MAX_BYTES
+    budget = most
 
     def read(size: int) -> bytes:
         data = stream.read(size)
@@ -43,7 +43,7 @@ def receive(stream: IO[bytes]) -> Any:
         (size,) = _LENGTH.unpack(read(_LENGTH.size))
         budget -= size
         if budget < 0:
-            raise ValueError(f"The message is over {MAX_BYTES} bytes.")
+            raise ValueError(f"a message is over the limit of {most / 2**20:g} MB")
         return read(size)
 
     def decode(value: dict[str, Any]) -> object:
@@ -54,4 +54,4 @@ def receive(stream: IO[bytes]) -> Any:
     try:
         return json.loads(chunk(), object_hook=decode)
     except (TypeError, KeyError, RecursionError) as error:
-        raise ValueError(f"The message is damaged: {error}") from error
+        raise ValueError(f"a message is damaged: {error}") from error

@@ -1,28 +1,35 @@
 """Runs a job in another process, so that a crash or a hang costs that job and nothing else."""
 
-import atexit
 import contextlib
 import os
 import queue
 import signal
-import socket
-import subprocess
-import sys
-import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from contextvars import ContextVar
+from dataclasses import asdict
 from typing import IO, Any
 
 from mlckit.runtime import wire
-from mlckit.runtime.server import STATUS
+from mlckit.runtime.processes import START_SECONDS, OneShot, stop_servers, take_server
+from mlckit.runtime.sandbox import inside
+from mlckit.runtime.sandbox.rules import MAX_MESSAGE_MB, MB, Rules
+from mlckit.runtime.sandbox.watch import INTERVAL_SECONDS, Watch, scratch_folder
+
+__all__ = ["Crashed", "JobFailed", "OverLimit", "TimedOut", "confined", "stop_servers", "stream"]
 
 CAN_FORK = hasattr(os, "fork")
-START_SECONDS = 120  # loading TVM on a slow, busy disk
+
+_rules: ContextVar[Rules | None] = ContextVar("rules", default=None)
 
 
 class Crashed(Exception):
     """The job's process died. The text says how."""
+
+
+class OverLimit(Crashed):
+    """A confined job was ended. The text names the limit."""
 
 
 class TimedOut(Exception):
@@ -33,36 +40,57 @@ class JobFailed(RuntimeError):
     """The job raised an exception. The text is its traceback."""
 
 
+@contextlib.contextmanager
+def confined(rules: Rules | None) -> Iterator[None]:
+    """Jobs that this thread starts inside the `with` run in the sandbox. None undoes that."""
+    token = _rules.set(rules)
+    try:
+        yield
+    finally:
+        _rules.reset(token)
+
+
 def stream(job: Callable[..., Iterator[Any]], timeout: float, /, **arguments: Any) -> Iterator[Any]:
     """What `job(**arguments)` yields, as it comes. It has `timeout` seconds for each value.
 
     The job is a top-level generator function. Arguments and values are JSON types and arrays.
     """
-    process = _take_server() if CAN_FORK else _OneShot()
-    requests, replies = process.begin(job.__module__)
-    inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
     request = {"module": job.__module__, "function": job.__name__, "arguments": arguments}
-    threading.Thread(
-        target=_exchange, args=(requests, request, replies, inbox), daemon=True
-    ).start()
-    started = False
+    if inside.active is not None:  # an answer that checks itself: no new process can start here
+        yield from job(**arguments)
+    elif rules := _rules.get():
+        with scratch_folder() as scratch:
+            yield from _run(request | {"rules": asdict(rules), "scratch": scratch}, timeout, rules)
+    else:
+        yield from _run(request, timeout, None)
+
+
+def _run(request: dict[str, Any], timeout: float, rules: Rules | None) -> Iterator[Any]:
+    process = take_server(bool(rules)) if CAN_FORK else OneShot(bool(rules))
+    line = _Line(*process.begin(request["module"]), request, rules)
+    hello, watch = None, None
     try:
-        while message := inbox.get(timeout=timeout if started else START_SECONDS):
-            started = True
+        if hello := line.next(START_SECONDS):
+            if "bug" in hello:
+                raise JobFailed(hello["bug"])
+            watch = Watch(rules, request["scratch"], **hello["started"]) if rules else None
+            while "value" in (message := line.next(timeout, watch)):
+                yield message["value"]
             if "bug" in message:
                 raise JobFailed(message["bug"])
             if "done" in message:
                 return
-            if "value" in message:
-                yield message["value"]
-    except queue.Empty:
-        if started:
-            raise TimedOut from None
+    except TimedOut:
+        if hello:
+            raise
     finally:
+        if watch:
+            watch.end()
         status = process.end()
-    if not started:
+        line.close()
+    if not hello:
         raise RuntimeError(f"mlckit's worker did not start. Run `mlckit doctor`.\n{process.log()}")
-    raise Crashed(describe_exit(status))
+    raise Crashed(line.damage or describe_exit(status))
 
 
 def describe_exit(status: int) -> str:
@@ -73,101 +101,48 @@ def describe_exit(status: int) -> str:
     return f"signal {-status}"
 
 
-def _exchange(
-    requests: IO[bytes], request: object, replies: IO[bytes], inbox: queue.SimpleQueue[Any]
-) -> None:
-    """Blocking reads and writes live in this thread, so that the caller can keep a deadline."""
-    try:
-        with contextlib.suppress(EOFError, OSError, ValueError), requests, replies:
-            wire.send(requests, request)
-            while isinstance(message := wire.receive(replies), dict):
-                inbox.put(message)
-    except TypeError as error:
-        inbox.put({"bug": str(error)})
-    finally:
-        inbox.put(None)
+class _Line:
+    """Blocking reads and writes live in a thread, so that the caller can keep a deadline."""
 
+    def __init__(
+        self, requests: IO[bytes], replies: IO[bytes], request: object, rules: Rules | None
+    ) -> None:
+        self.damage = ""
+        self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._room = threading.Semaphore(2)  # or a job could fill our memory with messages
+        self._closed = False
+        most = MAX_MESSAGE_MB * MB if rules else wire.MAX_BYTES
+        arguments = (requests, replies, request, most)
+        threading.Thread(target=self._exchange, args=arguments, daemon=True).start()
 
-class _Process:
-    def __init__(self, *arguments: str, **options: Any) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
-        self.popen = subprocess.Popen(
-            [sys.executable, "-m", "mlckit.runtime.server", *arguments],
-            cwd=Path(__file__).parents[2],  # or a student's own `random.py` would be imported
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            stderr=self._log,
-            start_new_session=True,  # an interrupt is for the notebook to handle
-            **options,
-        )
+    def next(self, seconds: float, watch: Watch | None = None) -> dict[str, Any]:
+        """An empty message means that the job is gone."""
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            if watch and (limit := watch.breach()):
+                raise OverLimit(limit)
+            with contextlib.suppress(queue.Empty):
+                message = self._inbox.get(timeout=min(left, INTERVAL_SECONDS) if watch else left)
+                self._room.release()
+                return message
+        raise TimedOut
 
-    def log(self) -> str:
-        self._log.seek(0)
-        return self._log.read().decode(errors="replace")[-2000:]
+    def close(self) -> None:
+        self._closed = True
+        self._room.release()
 
-    def stop(self) -> int:
-        self.popen.kill()
-        return self.popen.wait()
-
-
-class _OneShot(_Process):
-    """Without fork, each job pays for loading TVM."""
-
-    def __init__(self) -> None:
-        super().__init__(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-
-    def begin(self, module: str) -> tuple[IO[bytes], IO[bytes]]:
-        assert self.popen.stdin and self.popen.stdout
-        return self.popen.stdin, self.popen.stdout
-
-    def end(self) -> int:
-        return self.stop()
-
-
-class _Server(_Process):
-    """Runs one job at a time, each in a fork."""
-
-    def __init__(self) -> None:
-        self.control, theirs = socket.socketpair()
-        self.control.settimeout(START_SECONDS)
-        quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
-        with theirs:
-            super().__init__(str(theirs.fileno()), pass_fds=[theirs.fileno()], **quiet)
-
-    def begin(self, module: str) -> tuple[IO[bytes], IO[bytes]]:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            with contextlib.suppress(OSError):  # a dead server shows as a job that never starts
-                socket.send_fds(self.control, [module.encode()], [theirs.fileno()])
-            return ours.makefile("wb"), ours.makefile("rb")
-
-    def end(self) -> int:
+    def _exchange(
+        self, requests: IO[bytes], replies: IO[bytes], request: object, most: int
+    ) -> None:
         try:
-            self.control.sendall(b".")
-            (status,) = STATUS.unpack(self.control.recv(STATUS.size) or STATUS.pack(self.stop()))
-        except OSError:
-            return self.stop()
-        _idle.append(self)
-        return int(status)
-
-
-_idle: list[_Server] = []
-
-
-def _take_server() -> _Server:
-    with contextlib.suppress(IndexError):
-        while True:
-            if (server := _idle.pop()).popen.poll() is None:
-                return server
-    return _Server()
-
-
-@atexit.register
-def stop_servers() -> None:
-    while _idle:
-        server = _idle.pop()
-        server.control.close()
-        server.stop()
-
-
-if CAN_FORK:
-    os.register_at_fork(after_in_child=_idle.clear)  # two processes must not share a server
+            with contextlib.suppress(EOFError, OSError), requests, replies:
+                wire.send(requests, request)
+                while self._room.acquire() and not self._closed:
+                    message = wire.receive(replies, most)
+                    self._inbox.put(message if isinstance(message, dict) else {})
+        except ValueError as error:
+            self.damage = str(error)
+        except TypeError as error:
+            self._inbox.put({"bug": str(error)})
+        finally:
+            self._inbox.put({})

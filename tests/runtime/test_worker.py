@@ -11,7 +11,7 @@ import psutil
 import pytest
 import worker_jobs as jobs
 
-from mlckit.runtime import wire, worker
+from mlckit.runtime import processes, wire, worker
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -66,7 +66,7 @@ def test_a_job_that_raises_gives_its_traceback():
 
 def test_a_dead_server_is_replaced():
     list(worker.stream(jobs.echo, 30, value=1))
-    worker._idle[-1].stop()
+    processes._idle[False][-1].stop()
     assert list(worker.stream(jobs.echo, 30, value=2)) == [2]
 
 

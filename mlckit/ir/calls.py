@@ -1,0 +1,38 @@
+"""Finds every way in which a module reaches code that is not in it."""
+
+import re
+
+import tvm
+from tvm import s_tir, tirx
+
+from mlckit.ir.nodes import Node, find, op_name
+from mlckit.ir.program import Module, function_names
+
+_LEAVES = re.compile(r"call|extern|packed|llvm|asm|TVMBackend|tvm_struct")
+_IMPORTS_CODE = re.compile(r"import_|external_mods|c_source")
+
+
+def outside_calls(module: Module) -> set[str]:
+    """The names of the functions called, or where a call has no name, of the construct."""
+    names, keys = set(), list(map(str, module.attrs.keys()))
+    for func in (module[name] for name in function_names(module)):
+        names |= {_callee(call) for call in find(func, tvm.ir.Call) if _leaves(module, call)}
+        keys += map(str, func.attrs.keys())
+        keys += (str(attr.attr_key) for attr in find(func, tirx.AttrStmt))
+        keys += (
+            str(key) for node in find(func, tirx.For, s_tir.SBlock) for key in node.annotations
+        )
+    return names | set(filter(_IMPORTS_CODE.search, keys))
+
+
+def _leaves(module: Module, call: Node) -> bool:
+    if isinstance(call.op, tvm.ir.Op):
+        return bool(_LEAVES.search(op_name(call)))
+    return op_name(call) not in function_names(module)
+
+
+def _callee(call: Node) -> str:
+    if not isinstance(call.op, tvm.ir.Op):
+        return op_name(call)
+    name = getattr(call.args[0], "value", None) if call.args else None
+    return name if isinstance(name, str) else f"T.{op_name(call)}"

@@ -1,0 +1,1 @@
+"""Confines a worker's job, for code that someone else wrote."""
