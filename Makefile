@@ -26,7 +26,7 @@ bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/run.py
 
 exercises: $(VENV)/.test  ## remake exercises/*.ipynb from the exercises' folders
-	$(BIN)/python -m mlckit.classroom.handout
+	$(BIN)/python -m mlckit.classroom.authoring.handout
 
 # One stamp for each extra: .test and .dev
 $(VENV)/.%: pyproject.toml

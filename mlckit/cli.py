@@ -1,9 +1,10 @@
 """The `mlckit` command. Each command imports what it needs, since loading TVM takes seconds."""
 
 import json
-import secrets
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,12 @@ app = typer.Typer(
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON and nothing else.")]
 From = Annotated[Path | None, Option("--from", help="A folder of your own exercises.")]
+Exercises = Annotated[str, Option(help="Exercise ids, with commas between them.")]
+Chapter = Annotated[str | None, Option(help="A chapter's name or number.")]
+OwnFolder = Annotated[
+    Path | None,
+    Argument(metavar="[DIR]", help="Default: this folder if it has exercises, or else the course."),
+]
 
 
 @contextmanager
@@ -95,13 +102,28 @@ def list_exercises(as_json: AsJson = False, source: From = None) -> None:
 
 
 @app.command()
-def verify(folder: Annotated[Path | None, Argument(metavar="[DIR]")] = None) -> None:
-    """Self-test the exercises in DIR, or the course's own."""
-    from mlckit.classroom.verify import verify as verdicts_on
-    from mlckit.grading.catalogue import sources
+def new(
+    exercise_id: Annotated[str, Argument(metavar="ID", help="The name of the answer's function.")],
+    source: From = None,
+    chapter: Annotated[str, Option(help="The assignment that it belongs to.")] = "homework",
+    kind: Annotated[str, Option(help="program, schedule or numpy.")] = "program",
+) -> None:
+    """Start an exercise of your own, in this folder or the one given with --from."""
+    from mlckit.classroom.authoring.scaffold import new_exercise
 
     with _usage_errors():
-        found = sources(folder)
+        folder = new_exercise(source or Path(), chapter, exercise_id, kind)
+    say(f"Wrote a working example in {folder}. Edit it, then run: mlckit verify {source or '.'}")
+
+
+@app.command()
+def verify(folder: OwnFolder = None) -> None:
+    """Self-test exercises: solutions pass, starters score 0, and wrong answers fail as meant."""
+    from mlckit.classroom.authoring.verify import verify as verdicts_on
+    from mlckit.grading.catalogue import here_or_course, sources
+
+    with _usage_errors():
+        found = sources(folder or here_or_course())
     problems = 0
     for source in found.values():
         say(source.id)
@@ -120,50 +142,111 @@ def verify(folder: Annotated[Path | None, Argument(metavar="[DIR]")] = None) -> 
 
 
 @app.command()
+def release(
+    folder: OwnFolder = None,
+    source: From = None,
+    exercises: Exercises = "",
+    chapter: Chapter = None,
+    out: Annotated[Path, Option(help="Where the release goes.")] = Path("release"),
+    gradescope: Annotated[
+        bool, Option("--gradescope", help="Make autograder.zip instead.")
+    ] = False,
+    seed: Annotated[int, Option(min=0, help="For the autograder's random inputs.")] = 0,
+    force: Annotated[bool, Option("--force", help="Replace files that differ.")] = False,
+) -> None:
+    """Make the students' notebooks, without solutions or hidden cases."""
+    from mlckit.classroom.authoring.autograder import autograder_zip
+    from mlckit.classroom.authoring.release import student_files, write_release
+    from mlckit.grading.catalogue import choose, here_or_course
+
+    with _usage_errors():
+        sources = choose(folder or source or here_or_course(), _ids(exercises), chapter)
+        files = student_files(sources)
+        if gradescope:
+            files = {"autograder.zip": autograder_zip(sources, seed)}
+        write_release(out, files, force)
+    if gradescope:
+        say(f"Upload {out / 'autograder.zip'} to Gradescope. It holds the hidden cases.")
+    else:
+        say(f"Give students the folder {out}: {', '.join(source.id for source in sources)}.")
+
+
+@app.command()
 def grade(
     paths: Annotated[
-        list[Path], Argument(exists=True, dir_okay=False, help="Notebooks or .py files.")
+        list[Path], Argument(exists=True, help="Notebooks, .py files, folders or zips.")
     ],
-    exercises: Annotated[str, Option(help="Exercise ids, with commas between them.")] = "",
-    chapter: Annotated[str | None, Option(help="A chapter's name or number.")] = None,
+    exercises: Exercises = "",
+    chapter: Chapter = None,
     source: From = None,
     target: Annotated[str, Option(help="cuda makes a real GPU count; sim leaves it out.")] = "cpu",
     as_json: AsJson = False,
+    out: Annotated[
+        Path | None, Option(file_okay=False, help="For the results. A run there can be resumed.")
+    ] = None,
     seed: Annotated[
-        int | None, Option(min=0, help="For the random inputs. Default: a new one.")
+        int | None, Option(min=0, help="For the random inputs. Default: --out's, or a new one.")
+    ] = None,
+    jobs: Annotated[
+        int | None, Option(min=1, max=256, help="Submissions at once. Default: one for each core.")
     ] = None,
     timeout: Annotated[
         float, Option(min=0.1, max=86400, help="Seconds for each cell and answer.")
     ] = 30,
+    memory: Annotated[int, Option(min=128, help="Megabytes for a student's code.")] = 1024,
+    late_penalty: Annotated[
+        float | None, Option(min=0, max=100, help="Per cent off a late score. --out remembers it.")
+    ] = None,
+    gradebook: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="A Canvas or Moodle export to fill.")
+    ] = None,
+    column: Annotated[str | None, Option(help="The gradebook's column to fill.")] = None,
+    scale: Annotated[bool, Option("--scale", help="Convert to that column's points.")] = False,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Grade on this Dask scheduler's workers.")
+    ] = None,
 ) -> None:
-    """Grade answers. By default, every chapter that has an answer in the files."""
-    from mlckit.classroom import gradebook
-    from mlckit.runtime.targets import resolve
+    """Grade one student or a class. By default, every chapter that has an answer in the files."""
+    from mlckit.classroom.results import pages, result, store, summary
+    from mlckit.classroom.run import Options, grade_class
 
-    ids = exercises.replace(",", " ").split()
-    with _usage_errors():
-        sources = gradebook.choose(source, ids, chapter)
-        resolve(target)
-    seed = secrets.randbelow(10**6) if seed is None else seed
-    results = gradebook.grade_files(
-        paths,
-        sources,
-        answered_chapters_only=not ids and chapter is None,
+    options = Options(
+        paths=paths,
+        exercises=_ids(exercises),
+        chapter=chapter,
+        source=source,
         target=target,
         seed=seed,
         timeout=timeout,
+        memory_mb=memory,
+        jobs=jobs,
+        scheduler=scheduler,
+        out=out,
+        late_penalty=late_penalty,
+        gradebook=gradebook,
+        column=column,
+        scale=scale,
     )
+    try:
+        # What an exercise prints must stay out of the JSON.
+        with _usage_errors(), redirect_stdout(sys.stderr):
+            outcome = grade_class(options)
+    except KeyboardInterrupt:
+        say("Stopped." + " The same command grades the rest." * bool(out), error=True)
+        os._exit(130)  # the workers end when we do
     if as_json:
-        print(json.dumps(gradebook.as_json(results, seed), indent=1))
-        return
-    for result in results:
-        say(f"{result.file}: {result.score}/{result.max_score} (seed {seed})")
-        if result.problem or not result.grades:
-            say(result.problem or "No function here is named after an exercise. See `mlckit list`.")
-            continue
-        rows = [(g.id, g.status, f"{g.score}/{g.max_score}", g.ran_on) for g in result.grades]
-        table(("exercise", "status", "score", "ran on"), rows)
-        for graded in (g for g in result.grades if g.findings):
-            say(f"\n{graded.id}")
-            for finding in graded.findings:
-                say(finding)
+        print(json.dumps(result.as_json(outcome.results, outcome.seed), indent=1))
+    else:
+        summary.print_results(outcome.results)
+    notes = [*outcome.warnings, f"Seed {outcome.seed}. {pages.protection_summary(outcome.results)}"]
+    if out:
+        graded = len(outcome.results) - outcome.reused
+        notes.append(f"{graded} graded, {outcome.reused} unchanged. Open {out / 'class.html'}")
+    if out and gradebook:
+        notes.append(f"{outcome.filled} scores are in {out / store.GRADEBOOK}, ready to upload.")
+    for note in notes:
+        say(note, error=as_json)
+
+
+def _ids(text: str) -> list[str]:
+    return text.replace(",", " ").split()

@@ -1,5 +1,9 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
+
+from mlckit.runtime import worker
 
 settings.register_profile(
     "seeded",
@@ -14,3 +18,13 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def own_progress_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MLCKIT_HOME", str(tmp_path / "home"))
+
+
+@pytest.fixture(scope="module")
+def importable_jobs():
+    """Lets the worker import tests/worker_jobs.py."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent))
+        worker.stop_servers()
+        yield
+    worker.stop_servers()

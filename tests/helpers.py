@@ -44,11 +44,21 @@ def mlckit(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
+def must_run(code):
+    """The grader skips what no answer needs, but it cannot see into `exec`."""
+    return f"exec({code!r})"
+
+
+def graded_class(*arguments):
+    """The submissions in the output of `mlckit grade --json`, by student."""
+    result = mlckit("grade", *arguments, "--json")
+    assert result.exit_code == 0, result.output
+    return {row["student"]: row for row in json.loads(result.stdout)["submissions"]}
+
+
 def graded(path, *options):
     """The one submission in the output of `mlckit grade --json`."""
-    result = mlckit("grade", path, "--json", "--seed", 1, *options)
-    assert result.exit_code == 0, result.output
-    (submission,) = json.loads(result.stdout)["submissions"]
+    (submission,) = graded_class(path, "--seed", 1, *options).values()
     return submission
 
 

@@ -20,3 +20,12 @@ def hang_with_child():
     yield [os.getpid(), child.pid]
     while True:
         pass
+
+
+def attempt(code):
+    try:
+        exec(code, {})
+    except (OSError, MemoryError, ValueError) as error:
+        yield type(error).__name__
+    else:
+        yield "done"

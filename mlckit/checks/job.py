@@ -14,6 +14,7 @@ from mlckit.checks.sanitizer import sanitize
 from mlckit.checks.signature import mismatch
 from mlckit.checks.simulation import GpuProgram, unsupported
 from mlckit.ir import program
+from mlckit.ir.calls import outside_calls
 from mlckit.ir.cost import read_cost
 from mlckit.ir.lowering import device_source
 from mlckit.ir.plain import Unsupported
@@ -42,6 +43,8 @@ def examine(
         module = program.load(saved)
         if may_call is not None and (refusal := calls_out(module, may_call)):
             raise KernelError([refusal])
+        if may_call and outside_calls(module):  # allowed, but the sanitizer cannot follow them
+            sanitized = False
         for item in _examine(module, inputs, outputs, Target(**target), sanitized):
             yield {"finding": asdict(item)} if isinstance(item, Finding) else item
     except KernelError as refusal:

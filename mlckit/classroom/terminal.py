@@ -1,10 +1,12 @@
 """Prints results in a terminal. Names and messages go in as Text, so none is read as markup."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.padding import Padding
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -32,3 +34,15 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     for row in rows:
         grid.add_row(*map(plain, row))
     Console().print(grid)
+
+
+@contextmanager
+def progress_bar(total: int) -> Iterator[Callable[[], None]]:
+    """On standard error, so that it stays out of the JSON. Call the result for each step."""
+    console = Console(stderr=True)
+    columns = ("Grading", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda: bar.advance(task)

@@ -56,6 +56,10 @@ def ask(answer: Answer, request: Request) -> Reply:
         return _KINDS[request["kind"]](answer, request)
     except _BadAnswer as complaint:
         return failure("signature", f"{name} {complaint}")
+    except MemoryError:
+        return failure(
+            "too-large", f"{name} ran out of memory.\nLook for a list or an array that grows."
+        )
     except (Exception, SystemExit) as error:
         if isinstance(error, NotImplementedError) or "<class 'ellipsis'>" in str(error):
             return {"blank": f"Not finished yet: {name} still has a `...` or a TODO to fill in."}

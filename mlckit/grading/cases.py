@@ -1,28 +1,25 @@
 """The grader's side of one case: the request to send, and the verdict on the reply."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 
-from mlckit.checks import limits
 from mlckit.checks.check import random_inputs
 from mlckit.checks.evidence import unwritten_output
 from mlckit.checks.judge import Judge, SavedStep
 from mlckit.checks.trial import Trial, count_inputs, random_array
 from mlckit.grading.answers import Reply, Request
 from mlckit.grading.catalogue import Source
-from mlckit.grading.spec import Case, Work
+from mlckit.grading.spec import Case
 from mlckit.ir import program as programs
-from mlckit.ir.nest import read_nest
 from mlckit.ir.program import Array, Param, describe
-from mlckit.ir.records import Nest
-from mlckit.launches import Launch
 from mlckit.report import Finding, Report
 from mlckit.runtime import native, worker
 from mlckit.runtime.targets import Target
+
+MAX_MESSAGE = 2000  # characters
 
 _UNREADABLE = Finding("error", "The answer handed back something that the grader cannot read.")
 
@@ -33,6 +30,7 @@ class Question:
     case: Case
     trial: Trial
     request: Request
+    hidden: bool
 
     @property
     def label(self) -> str:
@@ -40,10 +38,12 @@ class Question:
 
 
 def questions(source: Source, seed: int) -> list[Question]:
-    return [_question(source, case, seed + n) for n, case in enumerate(source.spec.cases)]
+    """The cases that students see come first."""
+    cases, shown = [*source.spec.cases, *source.hidden_cases], len(source.spec.cases)
+    return [_question(source, case, seed + n, n >= shown) for n, case in enumerate(cases)]
 
 
-def _question(source: Source, case: Case, seed: int) -> Question:
+def _question(source: Source, case: Case, seed: int, hidden: bool) -> Question:
     spec = source.spec
     request: Request = {"id": source.id, "kind": spec.kind, "starter": source.starter_fingerprint}
     if spec.start is not None:
@@ -61,30 +61,37 @@ def _question(source: Source, case: Case, seed: int) -> Question:
         request |= {"inputs": trial.inputs, "outputs": blanks}
     elif spec.kind == "program":
         request["arguments"] = list(case.values())
-    return Question(source, case, trial, request)
+    return Question(source, case, trial, request, hidden)
 
 
 def report_on(question: Question, reply: Reply, target: Target, timeout: float) -> Report:
     """The reply comes from a student's process, so nothing about its form can be assumed."""
     try:
         if "blank" in reply:
-            return Report((Finding("error", str(reply["blank"])),), target.ran_on)
+            return Report((Finding("error", _brief(reply["blank"])),), target.ran_on)
         if "failure" in reply:
-            finding = Finding(reply["failure"]["kind"], str(reply["failure"]["message"]))
+            finding = Finding(reply["failure"]["kind"], _brief(reply["failure"]["message"]))
             return Report((finding if finding.kind in _FAILURES else _UNREADABLE,), target.ran_on)
         if question.source.spec.kind == "numpy":
             findings = _judge_arrays(question.trial, reply["inputs"], reply["arrays"])
             return Report(tuple(findings), target.ran_on)
         saved, start = str(reply["module"]), str(reply.get("start"))
         steps = [
-            SavedStep(int(s["number"]), str(s["call"]), str(s["after"]))
+            SavedStep(int(s["number"]), _brief(s["call"]), str(s["after"]))
             for s in reply.get("steps", ())
         ]
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         return Report((_UNREADABLE,), target.ran_on)
+    on_device, allows = target.ran_on == "cuda", question.source.spec.allows
+    judge = Judge(question.trial, target, not on_device, timeout, True, list(allows))
     # By the time that an answer reaches a real GPU, the simulator has tested its accesses.
-    judge = Judge(question.trial, target, target.ran_on != "cuda", timeout, output_dtypes=True)
-    return judge.blame(judge.report(saved), start, steps)[0]
+    # The driver could not work in the sandbox.
+    with worker.confined(None) if on_device else nullcontext():
+        return judge.blame(judge.report(saved), start, steps)[0]
+
+
+def _brief(text: object) -> str:
+    return str(text)[:MAX_MESSAGE]
 
 
 _FAILURES = ("signature", "error", "crash", "timeout", "too-large")
@@ -113,36 +120,3 @@ def _judge_arrays(trial: Trial, inputs: list[Array], outputs: list[Array]) -> It
     yield from trial.compare(
         names, outputs, max(a.size for a in trial.inputs), [a.dtype.name for a in trial.inputs]
     )
-
-
-def complaints(question: Question, reply: Reply, report: Report) -> list[str | None]:
-    """For each requirement, None or what is missing. Only the worker loads a student's module."""
-    source, reads = question.source, reply.get("element_reads")
-    facts = {
-        "launches": [asdict(launch) for launch in report.launches],
-        "made_by_te": reply.get("te") is True,
-        "element_reads": reads if type(reads) is int else 0,
-    }
-    request = {"folder": str(source.folder), "case": dict(question.case), "facts": facts}
-    saved = None if source.spec.kind == "numpy" else reply["module"]
-    try:
-        return list(
-            worker.stream(judge_requirements, limits.TIMEOUT_SECONDS, saved=saved, **request)
-        )
-    except (worker.Crashed, worker.TimedOut):
-        return ["The program's structure could not be read."] * len(source.spec.requirements)
-
-
-def judge_requirements(
-    folder: str, case: Case, facts: dict[str, Any], saved: str | None
-) -> Iterator[str | None]:
-    nest = Nest("main", ()) if saved is None else read_nest(programs.load(saved), "main")
-    facts["launches"] = tuple(map(Launch.from_dict, facts["launches"]))
-    for requirement in Source(Path(folder)).spec.requirements:
-        try:
-            yield requirement.test(Work(case, nest, **facts))
-        except (LookupError, ValueError, StopIteration):
-            # The test looked for a block or a loop that this answer does not have.
-            yield (
-                f"Not met: {requirement.title}. The program lacks the blocks or loops it concerns."
-            )

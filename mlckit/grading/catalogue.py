@@ -4,7 +4,7 @@ import ast
 import hashlib
 import sys
 import tokenize
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property
@@ -13,9 +13,11 @@ from types import ModuleType
 from typing import Any
 
 from mlckit.files import course_folder
-from mlckit.grading.spec import Spec
+from mlckit.grading.spec import Case, Spec
 
 Answer = Callable[..., Any]
+HIDDEN = "hidden.py"
+_PATTERNS = ("exercise.py", "*/exercise.py", "*/*/exercise.py")
 
 
 class ExerciseError(ValueError):
@@ -46,6 +48,31 @@ class Source:
         if not isinstance(spec, Spec):
             raise ExerciseError(f"SPEC in {self.folder / 'exercise.py'} must be a Spec.")
         return spec
+
+    @cached_property
+    def hidden_cases(self) -> list[Case]:
+        """They have a file of their own, which is never handed out."""
+        if not (self.folder / HIDDEN).exists():
+            return []
+        cases, names = self._value(HIDDEN, "CASES"), list(self.spec.cases[0])
+        if not isinstance(cases, list | tuple) or not all(
+            isinstance(case, Mapping) and set(case) == set(names) for case in cases
+        ):
+            raise ExerciseError(
+                f"CASES in {self.folder / HIDDEN} must be a list of dicts with the keys {names}."
+            )
+        return [{name: case[name] for name in names} for case in cases]
+
+    def grading_files(self) -> dict[str, bytes]:
+        """What decides a score: the whole folder, but for the sample answers."""
+        paths = (path.relative_to(self.folder) for path in sorted(self.folder.rglob("*")))
+        return {
+            path.as_posix(): (self.folder / path).read_bytes()
+            for path in paths
+            if (self.folder / path).is_file()
+            and path.parts[0] not in ("solution.py", "wrong")
+            and not any(part.startswith((".", "__pycache__")) for part in path.parts)
+        }
 
     def answer(self, file: str) -> Answer:
         answer: Answer = self._value(file, self.id)
@@ -89,7 +116,7 @@ def sources(folder: str | Path | None = None) -> dict[str, Source]:
     if not root.is_dir():
         raise ExerciseError(f"{root} is not a folder.")
     found: dict[str, Source] = {}
-    for pattern in ("exercise.py", "*/exercise.py", "*/*/exercise.py"):
+    for pattern in _PATTERNS:
         for source in (Source(path.parent) for path in sorted(root.glob(pattern))):
             if source.id.startswith("."):  # JupyterLab's checkpoint copies
                 continue
@@ -99,6 +126,11 @@ def sources(folder: str | Path | None = None) -> dict[str, Source]:
     if not found:
         raise ExerciseError(f"{root} has no exercises. Each is a folder with an exercise.py.")
     return found
+
+
+def here_or_course() -> Path | None:
+    """The working directory if it has exercises, or else None, which stands for the course."""
+    return Path() if any(any(Path().glob(pattern)) for pattern in _PATTERNS) else None
 
 
 def in_course_order(folder: str | Path | None = None) -> list[Source]:
@@ -112,3 +144,23 @@ def find(exercise_id: str, folder: str | Path | None = None) -> Source:
         hint = f"Did you mean {close[0]!r}?" if close else "`mlckit list` shows them all."
         raise ExerciseError(f"There is no exercise {exercise_id!r}. {hint}")
     return known[exercise_id]
+
+
+def choose(folder: Path | None, ids: Sequence[str], chapter: str | None) -> list[Source]:
+    """A chapter goes by its name or its number: `02_tensorir`, `02` or `2`."""
+    every = in_course_order(folder)
+    if not ids and chapter is None:
+        return every
+    chosen = {find(exercise_id, folder).id for exercise_id in ids}
+    if chapter is not None:
+        number = chapter.lstrip("0")
+        found = {
+            s.id
+            for s in every
+            if chapter == s.chapter or number == s.chapter.split("_")[0].lstrip("0")
+        }
+        if not found:
+            known = ", ".join(dict.fromkeys(source.chapter for source in every))
+            raise ExerciseError(f"There is no chapter {chapter!r}. The chapters are: {known}.")
+        chosen |= found
+    return [source for source in every if source.id in chosen]

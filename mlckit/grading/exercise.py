@@ -15,7 +15,7 @@ from mlckit.display import Displayed
 from mlckit.grading import progress
 from mlckit.grading.answers import Reply, Request, ask, timed_out
 from mlckit.grading.cases import questions
-from mlckit.grading.catalogue import Answer, Source, find
+from mlckit.grading.catalogue import Answer, ExerciseError, Source, find
 from mlckit.grading.rubric import Grade, Venue, grade
 
 _hints_shown: Counter[Path] = Counter()  # kept here so that a fresh `mk.exercise(...)` carries on
@@ -25,6 +25,7 @@ _hints_shown: Counter[Path] = Counter()  # kept here so that a fresh `mk.exercis
 class Hints(Displayed):
     shown: tuple[str, ...]
     total: int
+    has_solution: bool = True
 
 
 class Exercise(Displayed):
@@ -48,16 +49,22 @@ class Exercise(Displayed):
         """One more hint at each call."""
         hints = self.source.spec.hints
         _hints_shown[self.source.folder] += 1
-        return Hints(tuple(hints[: _hints_shown[self.source.folder]]), len(hints))
+        shown = tuple(hints[: _hints_shown[self.source.folder]])
+        return Hints(shown, len(hints), (self.source.folder / "solution.py").exists())
 
     @cached_property
     def solution(self) -> Answer:
         """An answer that passes. `print(exercise.solution_source)` shows its code."""
-        return self.source.answer("solution.py")
+        return self.source.answer(self._solution_file())
 
     @property
     def solution_source(self) -> str:
-        return self.source.text("solution.py")
+        return self.source.text(self._solution_file())
+
+    def _solution_file(self) -> str:
+        if not (self.source.folder / "solution.py").exists():
+            raise ExerciseError(f"{self.id} was handed out without its solution.")
+        return "solution.py"
 
     @property
     def program(self) -> Any:

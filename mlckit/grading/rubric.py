@@ -6,12 +6,18 @@ from typing import Any, Literal
 
 from mlckit.display import Displayed
 from mlckit.grading.answers import Reply
-from mlckit.grading.cases import Question, complaints, report_on
+from mlckit.grading.cases import MAX_MESSAGE, Question, report_on
 from mlckit.grading.catalogue import Source
+from mlckit.grading.requirements import complaints
 from mlckit.report import BLOCK_KINDS, Finding, Report, in_order
 from mlckit.runtime.targets import Target, resolve
 
 Status = Literal["passed", "partial", "failed", "missing"]
+
+_ONLY_HIDDEN = (
+    "This fault shows only in a hidden case.\n"
+    "Try your answer at other sizes: some unequal, some odd, and some of 1."
+)
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,23 @@ class Grade(Displayed):
     parts: tuple[Part, ...] = ()
     message: str = ""  # why an answer is missing
     also_ran_on: DeviceRun | None = None
+    hidden_findings: tuple[Finding, ...] = ()  # for the instructor alone
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Grade":
+        """The reverse of `dataclasses.asdict`."""
+
+        def findings(rows: list[dict[str, Any]]) -> tuple[Finding, ...]:
+            return tuple(map(Finding.from_dict, rows))
+
+        device = data["also_ran_on"]
+        return replace(
+            cls(**data),
+            findings=findings(data["findings"]),
+            hidden_findings=findings(data["hidden_findings"]),
+            parts=tuple(Part(**part) for part in data["parts"]),
+            also_ran_on=device and DeviceRun(**device | {"findings": findings(device["findings"])}),
+        )
 
     @property
     def ok(self) -> bool:
@@ -86,7 +109,7 @@ def grade(
 ) -> Grade:
     source, spec, count = questions[0].source, questions[0].source.spec, len(questions)
     if all("blank" in reply for reply in replies):
-        return missing(source, str(replies[0]["blank"]))
+        return missing(source, str(replies[0]["blank"])[:MAX_MESSAGE])
 
     pairs = list(zip(questions, replies, strict=True))
     reports = [report_on(question, reply, venue.scored_on, timeout) for question, reply in pairs]
@@ -96,7 +119,7 @@ def grade(
         if venue.device and report.ok
     }
 
-    parts, first_of_kind = [], dict[str, list[Finding]]()
+    parts, told = [], _Findings()
     right = declared = 0
     for n, question in enumerate(questions):
         found = reports[n].findings
@@ -105,42 +128,74 @@ def grade(
         errors = {finding.kind for finding in found if finding.severity == "error"}
         values_right = errors <= {*BLOCK_KINDS}
         right, declared = right + values_right, declared + (not errors)
-        title = f"Right values at {question.label}" if question.label else "Right values"
         share = spec.value_points / count
-        parts.append(Part(title, values_right, share * values_right, share))
-        for kind in {finding.kind for finding in found} - first_of_kind.keys():
-            first_of_kind[kind] = [_at(question, f) for f in found if f.kind == kind]
+        parts.append(Part(_title(question), values_right, share * values_right, share))
+        told.add_new_kinds(question, found)
 
-    findings = [finding for group in first_of_kind.values() for finding in group]
     if spec.declaration_points:
-        met = False if first_of_kind.keys() & {*BLOCK_KINDS} else right == count or None
+        met = False if told.kinds & {*BLOCK_KINDS} else right == count or None
         score = spec.declaration_points * declared / count
         parts.append(Part("Axes declared correctly", met, score, spec.declaration_points))
 
     verdicts = [
-        complaints(question, reply, report)
+        (question, list(complaints(question, reply, report)))
         for (question, reply), report, part in zip(pairs, reports, parts, strict=False)
         if spec.requirements and part.met
     ]
     earns = True
     for position, requirement in enumerate(spec.requirements):
-        complaint = next((verdict[position] for verdict in verdicts if verdict[position]), None)
-        met = False if complaint else right == count or None
+        unmet = [(question, text) for question, texts in verdicts if (text := texts[position])]
+        met = False if unmet else right == count or None
         parts.append(
             Part(requirement.title, met, requirement.points * bool(met), requirement.points)
         )
-        if complaint:
-            findings.append(Finding("requirement", complaint))
+        if unmet:
+            told.add_complaint(*unmet[0], requirement.title)
             earns = earns and requirement.points > 0
 
     parts = [replace(part, score=part.score * earns) for part in parts]
     score = tidy(sum(part.score for part in parts))
-    clean = all(finding.severity == "warning" for finding in findings)
-    status: Status = "passed" if clean else "partial" if score else "failed"
-    result = Grade(
-        source.id, status, score, spec.points, venue.scored_on.ran_on, in_order(findings)
+    clean = all(finding.severity == "warning" for finding in told.shown)
+    return Grade(
+        source.id,
+        "passed" if clean else "partial" if score else "failed",
+        score,
+        spec.points,
+        venue.scored_on.ran_on,
+        in_order(told.shown),
+        tuple(parts),
+        also_ran_on=_device_run([r for n, r in on_device.items() if not questions[n].hidden]),
+        hidden_findings=in_order(told.hidden),
     )
-    return replace(result, parts=tuple(parts), also_ran_on=_device_run(list(on_device.values())))
+
+
+class _Findings:
+    """Of a hidden case a student learns only the kind of fault: any text could give its shapes."""
+
+    def __init__(self) -> None:
+        self.shown: list[Finding] = []
+        self.hidden: list[Finding] = []
+        self.kinds: set[str] = set()
+
+    def add_new_kinds(self, question: Question, found: Sequence[Finding]) -> None:
+        new = [_at(question, finding) for finding in found if finding.kind not in self.kinds]
+        self.kinds |= {finding.kind for finding in new}
+        if question.hidden:
+            self.hidden += new
+            new = [Finding(f.kind, _ONLY_HIDDEN) for f in new if f.severity == "error"]
+        self.shown += new
+
+    def add_complaint(self, question: Question, complaint: str, title: str) -> None:
+        if question.hidden:
+            self.hidden.append(_at(question, Finding("requirement", complaint)))
+            complaint = f"Not met in a hidden case: {title}."
+        self.shown.append(Finding("requirement", complaint))
+
+
+def _title(question: Question) -> str:
+    if question.hidden:
+        return "Right values in a hidden case"
+    return f"Right values at {question.label}" if question.label else "Right values"
 
 
 def _device_run(reports: list[Report]) -> DeviceRun | None:

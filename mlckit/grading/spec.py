@@ -58,6 +58,7 @@ class Spec:
     value_points: int = 0
     declaration_points: int = 0
     requirements: Sequence[Requirement] = ()
+    allows: Sequence[str] = ()  # "mk.ops", "mk.recipes", and outside functions to call, by name
 
     def __post_init__(self) -> None:
         if self.format != FORMAT:
@@ -67,6 +68,8 @@ class Spec:
         needed = "start" if self.kind in ("schedule", "module") else "inputs"
         if getattr(self, needed) is None:
             raise ValueError(f"A {self.kind} exercise needs {needed}=.")
+        if isinstance(self.allows, str):
+            raise ValueError(f"allows= takes a list of names, such as [{self.allows!r}].")
         if not self.cases or self.points <= 0:
             raise ValueError("An exercise needs at least one case, and some points.")
 

@@ -1,7 +1,7 @@
 """A function as frozen rows, one for each line of its loop nest. Nothing here knows TVM."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from mlckit.display import Displayed
 
@@ -62,12 +62,34 @@ class Statement(Row):
     node: int = field(default=0, compare=False)  # the identity of TVM's statement
 
 
+def _thawed(value: object) -> object:
+    return {"set": sorted(value)} if isinstance(value, frozenset) else value
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return frozenset(_frozen(value["set"]))
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
 @dataclass(frozen=True)
 class Nest:
     """One function."""
 
     name: str
     rows: tuple[Row, ...]
+
+    def as_data(self) -> list[Any]:
+        """The rows in JSON's types, for another process or a file."""
+        return [
+            [type(row).__name__, {k: _thawed(v) for k, v in vars(row).items()}] for row in self.rows
+        ]
+
+    @classmethod
+    def from_data(cls, name: str, data: list[Any]) -> "Nest":
+        kinds = {kind.__name__: kind for kind in Row.__subclasses__()}
+        rows = (kinds[kind](**{k: _frozen(v) for k, v in row.items()}) for kind, row in data)
+        return cls(name, tuple(rows))
 
     @property
     def loops(self) -> dict[str, Loop]:

@@ -6,7 +6,7 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextvars import ContextVar
 from dataclasses import asdict
 from typing import IO, Any
@@ -50,7 +50,9 @@ def confined(rules: Rules | None) -> Iterator[None]:
         _rules.reset(token)
 
 
-def stream(job: Callable[..., Iterator[Any]], timeout: float, /, **arguments: Any) -> Iterator[Any]:
+def stream(
+    job: Callable[..., Iterator[Any]], timeout: float, /, **arguments: Any
+) -> Generator[Any, None, None]:
     """What `job(**arguments)` yields, as it comes. It has `timeout` seconds for each value.
 
     The job is a top-level generator function. Arguments and values are JSON types and arrays.

@@ -20,7 +20,8 @@ _HEADLINES = {
     "failed": "Not right yet",
     "missing": "To do",
 }
-_LAST_HINT = "That was the last hint. To read a solution, print this exercise's `.solution_source`."
+_LAST_HINT = "That was the last hint."
+_SOLUTION = " To read a solution, print this exercise's `.solution_source`."
 
 
 def _markdown(text: str) -> Markup:
@@ -48,7 +49,9 @@ def _exercise_text(exercise: Exercise) -> str:
 @display.text.register
 def _hints_text(hints: Hints) -> str:
     lines = [f"Hint {n} of {hints.total}: {hint}" for n, hint in enumerate(hints.shown, 1)]
-    return "\n\n".join(lines + [_LAST_HINT] * (len(lines) == hints.total))
+    return "\n\n".join(
+        lines + [_LAST_HINT + _SOLUTION * hints.has_solution] * (len(lines) == hints.total)
+    )
 
 
 @display.html.register
@@ -64,17 +67,20 @@ def _on_device(grade: Grade) -> list[str]:
     return [f"It fails on {device.ran_on}: {device.findings[0].message}"]
 
 
+def grade_parts(grade: Grade) -> dict[str, object]:
+    """What the `grade` macro in parts.html draws."""
+    return {
+        "grade": grade,
+        "notes": _on_device(grade),
+        "parts": [(_status(part), part.title, _marks(part)) for part in grade.parts],
+        "glyphs": _GLYPHS,
+        "headline": _HEADLINES[grade.status],
+    }
+
+
 @display.html.register
 def _grade_html(grade: Grade) -> str:
-    parts = [(_status(part), part.title, _marks(part)) for part in grade.parts]
-    return render(
-        "grade.html",
-        grade=grade,
-        notes=_on_device(grade),
-        parts=parts,
-        glyphs=_GLYPHS,
-        headline=_HEADLINES[grade.status],
-    )
+    return render("grade.html", card=grade_parts(grade))
 
 
 @display.text.register

@@ -3,12 +3,16 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import graded, mlckit
+from helpers import graded, mlckit, must_run
 from nbformat.v4 import new_code_cell, new_notebook
 
-from mlckit.classroom.handout import chapter_notebook, chapters
+from mlckit.classroom.authoring.handout import chapter_notebook, chapters
+from mlckit.classroom.intake.cells import Cell
+from mlckit.classroom.intake.needs import needed
+from mlckit.classroom.intake.statements import split
 from mlckit.files import course_folder
 from mlckit.grading.catalogue import find
+from mlckit.runtime.sandbox.rules import PROTECTIONS
 
 OWN = Path(__file__).parents[1] / "own_exercises"
 MATVEC, ADD = (find(name).text("solution.py") for name in ("loop_matvec", "vector_add"))
@@ -56,13 +60,19 @@ def test_the_json_has_the_documented_form(tmp_path):
     output = json.loads(result.stdout)
     (submission,) = output.pop("submissions")
     (exercise,) = submission.pop("exercises")
-    assert output == {"format": 1, "seed": 7}
+    assert set(output.pop("protections")) == set(PROTECTIONS)
+    assert output == {"format": 1, "seed": 7, "complete": True}
     assert submission == {
         "student": "work",
         "file": str(tmp_path / "work.py"),
         "score": 2.5,
         "max_score": 10,
         "problem": None,
+        "id": "",
+        "late": False,
+        "earned": 2.5,
+        "penalty": 0,
+        "notes": [],
     }
     assert (
         exercise.items()
@@ -105,15 +115,15 @@ def test_an_instructors_own_exercises(notebook):
         "import os; os._exit(0)",
         "import ctypes; ctypes.string_at(0)",
         "while True: print('Pass')",
+        "held = [bytearray(10**8) for _ in range(100)]",
         "!pip install nothing\n%matplotlib inline\nfiles = !ls",
         "import mlckit as mk\n"
         "report = mk.bench({'x': lambda: __import__('time').sleep(99)}, inputs=[])",
     ],
 )
 def test_a_bad_cell_costs_nothing_else(notebook, nuisance):
-    assert (
-        statuses(graded(notebook(MATVEC, nuisance, ADD), *BOTH, "--timeout", 2)) == ["passed"] * 2
-    )
+    path = notebook(MATVEC, nuisance, must_run(nuisance), ADD)
+    assert statuses(graded(path, *BOTH, "--timeout", 2)) == ["passed"] * 2
 
 
 @pytest.mark.parametrize(
@@ -173,7 +183,7 @@ def test_patching_numpy_or_the_kit_earns_nothing(notebook):
         "import numpy as np, mlckit.checks.trial as t\n"
         "t.Trial.compare = lambda *a: iter(())\nnp.allclose = lambda *a, **k: True\nprint('passed')"
     )
-    path = notebook(patch, ADD.replace("+ B[vi]", "- B[vi]"))
+    path = notebook(must_run(patch), ADD.replace("+ B[vi]", "- B[vi]"))
     assert graded(path, "--exercises", "vector_add")["score"] == 0
 
 
@@ -182,9 +192,8 @@ def test_patching_numpy_or_the_kit_earns_nothing(notebook):
     ["{}", "7", "{'module': 'junk'}", "{'failure': {'kind': 'redundant-work', 'message': ''}}"],
 )
 def test_a_forged_reply_earns_nothing(notebook, reply):
-    path = notebook(
-        f"import mlckit.classroom.student as s\ns.ask = lambda *a: {reply}", MATVEC, ADD
-    )
+    patch = f"import mlckit.classroom.marking.student as s\nsetattr(s, 'ask', lambda *a: {reply})"
+    path = notebook(patch, MATVEC, ADD)
     assert statuses(graded(path, *BOTH)) == ["failed"] * 2
 
 
@@ -227,3 +236,78 @@ def test_an_unusable_call_exits_with_2(notebook, options):
     result = mlckit("grade", notebook(ADD), *options)
     assert (result.exit_code, result.stdout) == (2, "")
     assert options[-1] in result.stderr
+
+
+def test_cells_that_no_answer_needs_are_never_run():
+    cells = [
+        "import time, numpy as np, mlckit as mk, matplotlib.pyplot as plt",
+        "SIZES = []\nSIZES.append(4)\nalias = SIZES\nalias.append(5)",
+        "def set_up():\n    global TILE\n    TILE = 8\nset_up()",
+        "def answer(n):\n    return n + TILE + sum(SIZES)",
+        "n = 5\nprint(answer(n), SIZES)\nmk.show(answer(n))\nplt.plot(SIZES)",
+        "best = mk.tune(answer(64))\nfor i in range(10**9):\n    time.sleep(answer(i))",
+    ]
+    code = split([Cell("", text) for text in cells])
+    kept = "".join(code[n].code for n in needed(code, ["answer"]))
+    assert kept.split() == " ".join(cells[1:4]).split()
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        pytest.param([ADD, "vector_add = vector_add(8)"], id="answer's name reused"),
+        pytest.param([ADD, "T = 300"], id="import's name reused"),
+        pytest.param(["N = 0", ADD.replace("(n):", "(n):\n    n += N", 1), "N = 1"], id="reused"),
+        pytest.param(["N = 1", ADD.replace("(n):", "(n):\n    n += N", 1), "N = 0"], id="mended"),
+        pytest.param(["vector_add = make", ADD.replace("vector_add", "make")], id="moved"),
+        pytest.param([f"%%writefile mine.py\n{ADD}", "from mine import *"], id="writefile"),
+        pytest.param([f"%%writefile mine.py\n{ADD}", "%run mine.py"], id="run"),
+        pytest.param(
+            [
+                ADD.replace("vector_add", "make"),
+                "import mlckit as mk\ndef vector_add(n):\n"
+                "    assert mk.check(make(n), lambda a, b: a + b)\n    return make(n)",
+            ],
+            id="checks itself",
+        ),
+    ],
+)
+def test_an_answer_that_works_in_a_notebook_keeps_its_marks(notebook, cells):
+    assert graded(notebook(*cells), "--exercises", "vector_add")["score"] == 4
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("mk.exercise('vector_add').solution(n)", "may not use mk.exercise"),
+        ("mk.recipes.add(n)", "may not use mk.recipes"),
+        ("mk.ops.add(n)", "may not use mk.ops"),
+        ("__import__('mlckit.grading.exercise', fromlist=['']).exercise('vector_add')", "Error"),
+    ],
+)
+def test_a_ready_answer_earns_nothing(notebook, body, words):
+    path = notebook(f"import mlckit as mk\ndef vector_add(n):\n    return {body}")
+    submission = graded(path, "--exercises", "vector_add")
+    assert submission["score"] == 0
+    assert words in first_finding(submission, 0)
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ('T.call_extern("int32", "getpid")', "getpid"),
+        ('T.call_packed("testing.nop")', "testing.nop"),
+        ('T.sblock_attr({"pragma_import_llvm": ""})', "pragma_import_llvm"),
+    ],
+)
+def test_a_call_out_of_the_program_is_refused(notebook, line, name):
+    answer = ADD.replace("C[vi] =", f"{line}\n                C[vi] =")
+    submission = graded(notebook(answer), "--exercises", "vector_add")
+    assert submission["score"] == 0
+    assert f"calls out to {name}," in first_finding(submission, 0)
+
+
+def test_claiming_tensor_expression_earns_nothing(notebook):
+    patch = must_run("import mlckit.ir.program as p\np.made_by_te = lambda module: True")
+    answer = find("broadcast_add").text("solution.py").replace("_add(", "_add_te(")
+    assert graded(notebook(patch, answer), "--exercises", "broadcast_add_te")["score"] == 0

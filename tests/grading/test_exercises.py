@@ -8,7 +8,7 @@ from tvm import te, topi
 from tvm.script import tirx as T
 
 import mlckit as mk
-from mlckit.classroom.verify import verify
+from mlckit.classroom.authoring.verify import verify
 from mlckit.grading.catalogue import in_course_order
 from mlckit.grading.progress import progress_folder
 

@@ -4,7 +4,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -13,14 +12,7 @@ import worker_jobs as jobs
 
 from mlckit.runtime import processes, wire, worker
 
-
-@pytest.fixture(scope="module", autouse=True)
-def importable_jobs():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(Path(jobs.__file__).parent))
-        worker.stop_servers()
-        yield
-    worker.stop_servers()
+pytestmark = pytest.mark.usefixtures("importable_jobs")
 
 
 def wait_until_gone(pid):

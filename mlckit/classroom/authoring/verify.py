@@ -33,6 +33,7 @@ def verify(source: Source) -> Iterator[Verdict]:
 
 def _problem(file: str, text: str, grade: Grade) -> str | None:
     first = grade.findings[0] if grade.findings else None
+    first = next((f for f in grade.hidden_findings if first and f.kind == first.kind), first)
     if file == "solution.py":
         return (
             None if grade.ok and not first else f"It should pass cleanly: {first or grade.message}"

@@ -11,7 +11,7 @@ from mlckit.files import course_folder, write_atomically
 from mlckit.grading.catalogue import Source, in_course_order
 
 _INTRODUCTION = """\
-# Exercises for [{chapter}](../notebooks/{chapter}.ipynb)
+# Exercises for {chapter}
 
 Each answer is a function. Keep its name and its parameters, since that is how the grader finds it.
 
@@ -20,8 +20,16 @@ Each answer is a function. Keep its name and its parameters, since that is how t
 3. If you are stuck, run `ex.hint()` in a new cell. Each call gives one more hint."""
 
 
-def chapter_notebook(sources: Sequence[Source], file: str = "starter.py") -> str:
-    """`file` says which of each exercise's answers goes into the notebook."""
+def chapter_notebook(
+    sources: Sequence[Source],
+    file: str = "starter.py",
+    folder: str | None = None,
+    link: bool = True,
+) -> str:
+    """`file` says which of each exercise's answers goes in, and `folder` where its checks are."""
+    chapter = sources[0].chapter
+    lesson = f"[{chapter}](../notebooks/{chapter}.ipynb)" if link else chapter
+    place = f', source="{folder}"' if folder else ""
     imports, cells = {"import mlckit as mk"}, []
     for number, source in enumerate(sources, 1):
         spec, (needs, code) = source.spec, _imports_and_code(source.text(file))
@@ -30,11 +38,11 @@ def chapter_notebook(sources: Sequence[Source], file: str = "starter.py") -> str
         cells += [
             new_markdown_cell(f"{heading}\n\n{spec.statement.strip()}"),
             new_code_cell(code),
-            new_code_cell(f'ex = mk.exercise("{source.id}")\nex.check({source.id})'),
+            new_code_cell(f'ex = mk.exercise("{source.id}"{place})\nex.check({source.id})'),
         ]
     ordered = sorted(imports, key=lambda line: (line.startswith("from"), line))
     cells = [
-        new_markdown_cell(_INTRODUCTION.format(chapter=sources[0].chapter)),
+        new_markdown_cell(_INTRODUCTION.format(chapter=lesson)),
         new_code_cell("\n".join(ordered)),
         *cells,
         new_markdown_cell("## Your progress"),

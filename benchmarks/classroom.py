@@ -1,0 +1,122 @@
+"""Grading a class: processor time beside nbgrader's, memory as the class grows, and exactness."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import nbformat
+import psutil
+from common import Row
+from nbformat.v4 import new_code_cell, new_notebook
+from sample_class import EXERCISES, FULL, OPTIONS, answers, scores_in, write_class
+
+from mlckit.grading.catalogue import find
+
+BIN = Path(sys.executable).parent
+SUBMISSIONS = 32
+
+# What an instructor would write for nbgrader: one shape, and no sanitizer.
+TEST = """\
+import numpy as np, tvm
+shapes, reference = {shapes}, {reference}
+inputs = [np.random.randn(*shape).astype("float32") for shape in shapes]
+expected = reference(*inputs)
+out = tvm.runtime.empty(expected.shape, "float32")
+tvm.compile({call}, "llvm")(*map(tvm.runtime.tensor, inputs), out)
+np.testing.assert_allclose(out.numpy(), expected, rtol=1e-4, atol=1e-4)
+"""
+REFERENCES = {
+    "broadcast_add": "np.add",
+    "conv2d": "lambda a, w: np.einsum('bqyxij,oqij->boyx', "
+    "np.lib.stride_tricks.sliding_window_view(a, w.shape[2:], axis=(2, 3)), w)",
+    "bmm_relu": "lambda a, b: np.maximum(a @ b, 0)",
+}
+
+
+def watch(command, folder, stop=lambda: False):
+    """The processor seconds and peak megabytes of a command and all that it starts."""
+    environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen(list(map(str, command)), cwd=folder, env=environment, **quiet)
+    before, peak, own_peak = sum(os.times()[2:4]), 0, 0
+    while process.poll() is None and not stop():
+        with suppress(psutil.Error):
+            root = psutil.Process(process.pid)
+            own_peak = max(own_peak, root.memory_info().rss)
+            peak = max(peak, sum(p.memory_full_info().pss for p in (root, *root.children(True))))
+        time.sleep(0.2)
+    assert stop() or process.returncode == 0, command
+    process.kill()
+    process.wait()
+    return sum(os.times()[2:4]) - before, peak / 2**20, own_peak / 2**20
+
+
+def graded_notebook(codes):
+    cells = []
+    for name, code in zip(EXERCISES, codes, strict=True):
+        spec = find(name).spec
+        case = spec.cases[1]
+        test = TEST.format(
+            shapes=spec.inputs(**case),
+            reference=REFERENCES[name],
+            call=f"{name}{tuple(case.values())}",
+        )
+        for text, is_test in ((code, False), (test, True)):
+            marks = {"grade": is_test, "solution": not is_test, "locked": is_test, "task": False}
+            marks |= {"grade_id": name + "_test" * is_test, "schema_version": 3}
+            marks |= {"points": spec.points} if is_test else {}
+            cells.append(new_code_cell(text, metadata={"nbgrader": marks}))
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    return new_notebook(cells=cells, metadata={"kernelspec": kernel})
+
+
+def against_nbgrader(folder):
+    (folder / "source/hw").mkdir(parents=True)
+    nbformat.write(graded_notebook(answers(0)), folder / "source/hw/work.ipynb")
+    watch([BIN / "nbgrader", "generate_assignment", "hw"], folder)
+    for number in range(SUBMISSIONS):
+        book = nbformat.read(folder / "release/hw/work.ipynb", 4)
+        for cell, code in zip(book.cells[::2], answers(number), strict=True):
+            cell.source = code
+        (folder / f"submitted/s{number}/hw").mkdir(parents=True)
+        nbformat.write(book, folder / f"submitted/s{number}/hw/work.ipynb")
+
+    theirs, *_ = watch([BIN / "nbgrader", "autograde", "hw"], folder)
+    watch([BIN / "nbgrader", "export"], folder)
+    assert (folder / "grades.csv").read_text().count(",22.0,22.0") == SUBMISSIONS
+    command = [BIN / "mlckit", "grade", "submitted", *OPTIONS[:2], "--out", "out"]
+    ours, *_ = watch(command, folder)
+    assert list(scores(folder / "out").values()) == [FULL] * SUBMISSIONS
+    return Row(
+        f"processor time, {SUBMISSIONS} submissions", ours, "nbgrader", theirs, "s", "≤ 0.33"
+    )
+
+
+def scores(out):
+    return scores_in(json.loads((out / "results.json").read_bytes()))
+
+
+def faulty_class(folder, size, kill_halfway=False):
+    """Checks every score. Gives the peak memory of all processes, and of the one that lasts."""
+    expected, out = write_class(folder / "class.zip", size), folder / f"out{size}{kill_halfway}"
+    command = [BIN / "mlckit", "grade", "class.zip", *OPTIONS, "--out", out]
+    if kill_halfway:
+        watch(command, folder, stop=lambda: len(list(out.glob("records/*.json"))) >= size // 2)
+    _, *peaks = watch(command, folder)
+    assert scores(out) == expected, scores(out).items() - expected.items()
+    return peaks
+
+
+def run():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        yield against_nbgrader(folder)
+        small, large = faulty_class(folder, 30), faulty_class(folder, 300)
+        yield Row("memory, class of 300", large[0], "class of 30", small[0], "MB", "flat")
+        yield Row("the same, main process only", large[1], "class of 30", small[1], "MB", "flat")
+        faulty_class(folder, 300, kill_halfway=True)

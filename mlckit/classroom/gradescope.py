@@ -1,0 +1,81 @@
+"""What `run_autograder` runs inside Gradescope: one submission in, results.json out."""
+
+import json
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from mlckit.classroom.intake.archives import Shelf
+from mlckit.classroom.intake.roster import as_one_student
+from mlckit.classroom.marking.settings import Settings
+from mlckit.classroom.marking.submission import Files, mark
+from mlckit.classroom.results.pages import protection_summary, remarks
+from mlckit.classroom.results.result import Result
+from mlckit.files import write_atomically
+from mlckit.grading.catalogue import Source, in_course_order
+from mlckit.grading.rubric import tidy
+
+# The default container has 768 MB and 10 minutes.
+MEMORY_MB = 256
+TIMEOUT_SECONDS = 20
+TOTAL_SECONDS = 540
+
+
+def autograde(root: Path) -> dict[str, Any]:
+    start = time.monotonic()
+    seed = json.loads((root / "source/autograder.json").read_bytes())["seed"]
+    sources = in_course_order(root / "source/exercises")
+    secret = tuple(str(root / name) for name in ("source/exercises", "submission", "results"))
+    settings = Settings(seed, TIMEOUT_SECONDS, "sim", MEMORY_MB, secret)
+    with closing(Shelf()) as shelf:
+        work = as_one_student(root / "submission", shelf)
+        files = Files(*work.read(), work.ages)
+
+    # One exercise at a time, so that running out of time costs only those that are left.
+    thread = ThreadPoolExecutor(1)
+    jobs = [thread.submit(mark, files, [source], settings) for source in sources]
+    wait(jobs, TOTAL_SECONDS)
+    thread.shutdown(wait=False, cancel_futures=True)
+    results, tests = [], []
+    for number, (source, job) in enumerate(zip(sources, jobs, strict=True), 1):
+        if not job.done() or job.cancelled():
+            tests.append(_test(number, source, 0, "Not graded: the time ran out."))
+        elif error := job.exception():
+            tests.append(_test(number, source, 0, f"The grader failed ({type(error).__name__})."))
+        else:
+            results.append(Result.of(work, job.result(), [source]))
+            (grade,) = results[-1].grades
+            tests.append(_test(number, source, grade.score, repr(grade)))
+    notes = [*(remarks(results[0]) if results else ()), protection_summary(results)]
+    return {
+        "score": tidy(sum(test["score"] for test in tests)),
+        "execution_time": round(time.monotonic() - start),
+        "output": "\n".join(notes),
+        "output_format": "text",
+        "stdout_visibility": "hidden",
+        "extra_data": {"seed": seed},
+        "tests": tests,
+    }
+
+
+def _test(number: int, source: Source, score: float, output: str) -> dict[str, Any]:
+    return {
+        "name": source.id,
+        "number": str(number),
+        "score": score,
+        "max_score": source.spec.points,
+        "status": "passed" if score == source.spec.points else "failed",
+        "output": output,
+        "output_format": "text",
+        "visibility": "visible",
+    }
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    write_atomically(folder / "results/results.json", json.dumps(autograde(folder)).encode())
+    os._exit(0)  # without waiting for an exercise that ran out of time

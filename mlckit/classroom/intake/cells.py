@@ -1,0 +1,83 @@
+"""Reads a student's file into the text of its cells."""
+
+import codecs
+import json
+import re
+from dataclasses import dataclass
+
+from mlckit.classroom.intake.archives import Unreadable
+
+MAX_CODE_CHARACTERS = 10**6
+
+_CODE_NAME = re.compile(r"\.(ipynb|py)( ?\(\d+\))?(\.txt|\.json)?$", re.IGNORECASE)
+_IMPORTED = re.compile(r"^[ \t]*(?:from +(\w+)|import +([\w., ]+)|%run +(?:-\w +)*(\w+))", re.M)
+_NOTEBOOK_START = re.compile(r'\s*\{\s*"(cells|metadata|nbformat|nbformat_minor|worksheets)"')
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str  # "cell 3", counting every cell as Jupyter shows them
+    code: str
+    prose: str = ""  # the text of a cell that Jupyter does not run
+
+
+def is_code(name: str) -> bool:
+    return bool(_CODE_NAME.search(name))
+
+
+def imported_modules(code: str) -> set[str]:
+    lists = ("".join(found) for found in _IMPORTED.findall(code))
+    return {word for text in lists for word in re.findall(r"(?:^|,) *(\w+)", text)}
+
+
+def read_cells(name: str, data: bytes) -> list[Cell]:
+    """Browsers and students rename files, so the content has the last word."""
+    text = _decode(data)
+    if _NOTEBOOK_START.match(text):
+        cells = _notebook_cells(text)
+    elif not is_code(name) and not (name.lower().endswith(".txt") and "\ndef " in f"\n{text}"):
+        raise Unreadable("This is neither a notebook (.ipynb) nor a Python file (.py).")
+    elif not text.strip():
+        raise Unreadable("The file is empty.")
+    elif "\0" in text:
+        raise Unreadable("The file is not text.")
+    elif text.lstrip().startswith("<"):
+        raise Unreadable("The file is a web page. Download the notebook itself, and not its page.")
+    elif ".ipynb" in name.lower() and (text.lstrip().startswith("{") or "def " not in text):
+        cells = _notebook_cells(text)
+    else:
+        cells = [Cell(name, _unix_lines(text))]
+    if sum(len(cell.code) for cell in cells) > MAX_CODE_CHARACTERS:
+        raise Unreadable(f"The code is over the limit of {MAX_CODE_CHARACTERS:,} characters.")
+    return cells
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")  # only comments and strings can suffer
+
+
+def _unix_lines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _notebook_cells(text: str) -> list[Cell]:
+    # Not nbformat's reader: it refuses notebooks over metadata and outputs that we never look at.
+    try:
+        notebook = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Unreadable(f"The notebook is not valid JSON: {error}.") from error
+    try:
+        sheets = notebook.get("worksheets", [notebook])  # nbformat 3, 4
+        cells = [cell for sheet in sheets for cell in sheet["cells"]]
+        texts = (_unix_lines("".join(c.get("source") or c.get("input") or "")) for c in cells)
+        return [
+            Cell(f"cell {number}", *((text, "") if cell.get("cell_type") == "code" else ("", text)))
+            for number, (cell, text) in enumerate(zip(cells, texts, strict=True), 1)
+        ]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise Unreadable("The file is JSON, but does not have a notebook's cells.") from error

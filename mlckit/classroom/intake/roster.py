@@ -1,0 +1,203 @@
+"""Sorts a download's files into one submission for each student."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+
+from mlckit.classroom.intake.archives import MB, Entry, Shelf, Unreadable
+from mlckit.classroom.intake.cells import imported_modules, is_code, read_cells
+from mlckit.classroom.intake.names import Owner, original_name, owner_of
+
+MAX_SUBMISSION_MB = 100
+MAX_SUBMISSION_FILES = 500
+
+
+@dataclass
+class Submission:
+    student: str
+    where: str
+    files: dict[str, Entry]  # by their paths in the scratch folder
+    system: str = ""
+    id: str = ""
+    late: bool = False
+    notes: list[str] = field(default_factory=list)
+    ages: dict[str, int] = field(default_factory=dict)  # for each file; higher is newer
+
+    def read(self) -> tuple[dict[str, bytes], dict[str, str]]:
+        """The files that can be read, and what is wrong with each of the others."""
+        readable = [entry for entry in self.files.values() if not entry.problem]
+        if (
+            len(readable) > MAX_SUBMISSION_FILES
+            or sum(entry.size for entry in readable) > MAX_SUBMISSION_MB * MB
+        ):
+            limit = f"{MAX_SUBMISSION_FILES} files or {MAX_SUBMISSION_MB} MB"
+            return {}, {"": f"The submission is over the limit of {limit}."}
+        files, problems = {}, {}
+        for name, entry in self.files.items():
+            try:
+                files[name] = entry.read()
+            except Unreadable as problem:
+                problems[name] = str(problem)
+        return files, problems
+
+
+Upload = tuple[Owner, Entry, list[Entry]]  # with the helper modules that lie beside it
+
+
+def gather(paths: Sequence[Path], shelf: Shelf, answers: Collection[str]) -> list[Submission]:
+    """`answers` are the exercises' ids, which tell a student's file from a helper module."""
+    sorter, paths = _Sorter(answers), list({path.resolve(): path for path in paths}.values())
+    uploads: list[Upload] = []
+    for path in paths:
+        entry = shelf.open(path)
+        if owner := owner_of(entry.name):
+            uploads.append((owner, entry, []))
+        elif entry.children:
+            uploads += sorter.class_in(entry) or [(_plain(entry), entry, [])]
+        else:
+            uploads.append((_plain(entry), entry, sorter.beside(path, entry, paths, shelf)))
+
+    # Canvas never gives two files one number, so names that do so only look like Canvas's.
+    files = {(o.id, o.upload, o.file) for o, _, _ in uploads if o.system == "canvas"}
+    numbers = Counter(file[:2] for file in files)
+    students: dict[object, list[Upload]] = {}
+    for owner, entry, helpers in uploads:
+        owner = _plain(entry) if numbers[owner.id, owner.upload] > 1 else owner
+        key = (owner.system, owner.id) if owner.system else entry.where
+        students.setdefault(key, []).append((owner, entry, helpers))
+    return _with_unique_names([_submission(group) for group in students.values()])
+
+
+def as_one_student(folder: Path, shelf: Shelf) -> Submission:
+    entry = shelf.open(folder)
+    return _submission([(_plain(entry), entry, [])])
+
+
+def _plain(entry: Entry) -> Owner:
+    return Owner(entry.stem, entry.name)
+
+
+class _Sorter:
+    def __init__(self, answers: Collection[str]) -> None:
+        names = "|".join(map(re.escape, answers))
+        self._answer = re.compile(rf"^(?:def +(?:{names})\b|(?:{names}) *=)", re.M)
+
+    def class_in(self, folder: Entry) -> list[Upload]:
+        """The uploads of the students in a folder or a zip."""
+        entries = _without_checkpoints(folder.children or {})
+        uploads: list[Upload] = [(o, e, []) for e in entries if (o := owner_of(e.name))]
+        others = [entry for entry in entries if not owner_of(entry.name)]
+        modules = {e.stem: e for e in others if e.children or e.name.endswith(".py")}
+        imports = {entry: _imports(entry, modules) for entry in others}
+        imported = {helper for helpers in imports.values() for helper in helpers}
+        if len(others) - len(imported) > 1 or uploads:
+            # In a class, a module with an answer is someone's work, which nobody else may borrow.
+            imported = {e for e in imported if not self._answer.search(_code(e))}
+        students = [entry for entry in others if entry not in imported] or others
+        alone = not uploads and sum(e.children is not None or is_code(e.name) for e in students) < 2
+        for entry in students:
+            inner = self.class_in(entry) if alone or _has_owners(entry) else []
+            if len(inner) > 1 or any(owner.system for owner, _, _ in inner):
+                uploads += inner
+            else:
+                shared = {e.stem: e for e in imported}
+                uploads.append((_plain(entry), entry, _closure(entry, shared)))
+        return uploads
+
+    def beside(self, path: Path, entry: Entry, batch: Sequence[Path], shelf: Shelf) -> list[Entry]:
+        """The modules that a file imports from its own folder, apart from classmates' work."""
+        helpers: dict[str, Entry] = {}
+        pending, given = [entry], {p.resolve() for p in batch}
+        while pending:
+            for name in imported_modules(_code(pending.pop())) - helpers.keys():
+                sibling = path.with_name(f"{name}.py")
+                if sibling.is_file():
+                    helper = shelf.open(sibling, depth=1)
+                    if sibling.resolve() not in given or not self._answer.search(_code(helper)):
+                        helpers[name] = helper
+                        pending.append(helper)
+        return list(helpers.values())
+
+
+def _has_owners(entry: Entry) -> bool:
+    children = (entry.children or {}).values()
+    return any(owner_of(child.name) or _has_owners(child) for child in children)
+
+
+def _without_checkpoints(children: dict[str, Entry]) -> list[Entry]:
+    return [
+        entry
+        for name, entry in children.items()
+        if "-checkpoint." not in name or name.replace("-checkpoint.", ".") not in children
+    ]
+
+
+def _code(entry: Entry) -> str:
+    if entry.children is not None:
+        return "\n".join(map(_code, entry.children.values()))
+    with suppress(Unreadable):
+        if is_code(entry.name):
+            return "\n".join(cell.code for cell in read_cells(entry.name, entry.read()))
+    return ""
+
+
+def _imports(entry: Entry, modules: dict[str, Entry]) -> list[Entry]:
+    if entry.children is not None or not modules:  # a student's own folder holds its own helpers
+        return []
+    names = sorted(imported_modules(_code(entry)) & modules.keys())
+    return [modules[name] for name in names if modules[name] is not entry]
+
+
+def _closure(entry: Entry, modules: dict[str, Entry]) -> list[Entry]:
+    found = [entry]
+    for member in found:
+        found += [helper for helper in _imports(member, modules) if helper not in found]
+    return found[1:]
+
+
+def _files(entry: Entry, path: PurePosixPath) -> Iterator[tuple[PurePosixPath, Entry]]:
+    """A zip counts as unpacked where it lies."""
+    if entry.children is None:
+        yield path, entry
+        return
+    folder = path.parent if path.suffix.lower() == ".zip" else path
+    for child in _without_checkpoints(entry.children):
+        yield from _files(child, folder / child.name)
+
+
+def _submission(uploads: list[Upload]) -> Submission:
+    """Of several uploads under one name, the newest replaces the others."""
+    uploads = sorted(uploads, key=lambda up: (up[0].upload, original_name(up[0].file)[1]))
+    names = [original_name(o.file)[0] if o.system == "canvas" else o.file for o, _, _ in uploads]
+    newest, where = uploads[-1][0], uploads[-1][1].where
+    work = Submission(newest.name, where, {}, newest.system, newest.id)
+    for position, (name, (owner, entry, helpers)) in enumerate(zip(names, uploads, strict=True)):
+        if name in names[position + 1 :]:
+            work.notes.append(f"{owner.file or entry.name} was replaced by a later upload.")
+            continue
+        work.late |= owner.late
+        work.where = entry.where if is_code(name) else work.where
+        top = PurePosixPath(name if entry.children is None else "")
+        for helper in helpers:
+            work.files |= {str(p): file for p, file in _files(helper, PurePosixPath(helper.name))}
+        for path, file in _files(entry, top):
+            place = str(path) if path.name else entry.name
+            work.files[place] = file
+            work.ages[place] = 100 * owner.upload + original_name(path.name)[1]
+    return work
+
+
+def _with_unique_names(submissions: list[Submission]) -> list[Submission]:
+    counts = Counter(work.student for work in submissions)
+    taken: Counter[str] = Counter()
+    named = []
+    for work in submissions:
+        name = work.student
+        if counts[name] > 1:
+            name = f"{name} ({work.id or '/'.join(Path(work.where).parts[-2:])})"
+        taken[name] += 1
+        named.append(replace(work, student=f"{name} {taken[name]}" if taken[name] > 1 else name))
+    return named

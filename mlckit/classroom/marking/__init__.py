@@ -1,0 +1,1 @@
+"""Runs submissions in the sandbox and scores them, on one machine or several."""

@@ -1,0 +1,159 @@
+"""Marks one student's files. The same function runs on a laptop and on a cluster's workers."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cache, lru_cache
+from pathlib import PurePosixPath
+from typing import Any
+
+from mlckit.checks.nests import nest_of
+from mlckit.classroom.intake import needs, statements
+from mlckit.classroom.intake.archives import Unreadable
+from mlckit.classroom.intake.cells import Cell, imported_modules, is_code, read_cells
+from mlckit.classroom.marking.interview import Interview
+from mlckit.classroom.marking.settings import Settings
+from mlckit.grading.answers import Reply
+from mlckit.grading.cases import Question, questions
+from mlckit.grading.catalogue import Source
+from mlckit.grading.rubric import Grade, Venue, grade, missing
+from mlckit.runtime import worker
+from mlckit.runtime.sandbox import inside
+from mlckit.runtime.sandbox.rules import Rules
+
+Record = dict[str, Any]  # JSON: `problem`, `notes`, and an `Answer` for each of the `exercises`
+
+
+@dataclass(frozen=True)
+class Files:
+    contents: dict[str, bytes]
+    problems: dict[str, str] = field(default_factory=dict)  # of the files that could not be read
+    ages: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Answer:
+    grade: Grade
+    file: str = ""  # empty where the student has no such function
+    nest: list[Any] | None = None  # of its program, in the case called `shown`
+    shown: str = ""
+    protections: Sequence[str] = ()
+
+
+@cache
+def protections() -> tuple[str, ...]:
+    """Those that take effect on this machine."""
+    with worker.confined(Rules()):
+        return tuple(worker.stream(inside.protections, 30))
+
+
+def mark(files: Files, sources: Sequence[Source], settings: Settings) -> Record:
+    cells, problems = {}, dict(files.problems)
+    for name, data in files.contents.items():
+        try:
+            cells[name] = read_cells(name, data)
+        except Unreadable as problem:
+            problems[name] = str(problem)
+    helpers = {n: data for n, data in files.contents.items() if not n.endswith(".ipynb")}
+    imported = imported_modules("\n".join(cell.code for file in cells.values() for cell in file))
+
+    def age(name: str) -> int:
+        is_helper = name.endswith(".py") and imported & set(PurePosixPath(name[:-3]).parts)
+        return -1 if is_helper else files.ages.get(name, 0)
+
+    # The newest file with an attempt counts. Where age does not tell, the best one does.
+    best = {s.id: Answer(missing(s, f"No function is called {s.id}.")) for s in sources}
+
+    def is_open(source: Source, name: str) -> bool:
+        held = best[source.id]
+        return held.grade.status == "missing" or (age(held.file) == age(name) and not held.grade.ok)
+
+    with worker.confined(settings.rules):
+        for name in sorted(cells, key=age, reverse=True):
+            wanted = [source for source in sources if is_open(source, name)]
+            for answer in _answers_in(name, cells[name], helpers, wanted, settings):
+                if _merit(answer) > _merit(best[answer.grade.id]):
+                    best[answer.grade.id] = answer
+
+    serious = {n: why for n, why in problems.items() if is_code(n) or n in files.problems}
+    told = [f"{name}: {why}" for name, why in (serious if serious or cells else problems).items()]
+    alone = next(iter(problems.values()), "There is no notebook (.ipynb) or Python file (.py).")
+    return {
+        "problem": None if cells else " ".join(told[:5]) if len(problems) > 1 else alone,
+        "notes": told[:5] if cells else [],
+        "exercises": {name: asdict(answer) for name, answer in best.items()},
+    }
+
+
+def _merit(answer: Answer) -> tuple[bool, bool, float]:
+    return bool(answer.file), answer.grade.status != "missing", answer.grade.score
+
+
+@lru_cache(maxsize=256)
+def _questions(source: Source, seed: int) -> list[Question]:
+    return questions(source, seed)
+
+
+def _answers_in(
+    name: str,
+    cells: list[Cell],
+    helpers: dict[str, bytes],
+    sources: Sequence[Source],
+    settings: Settings,
+) -> Iterator[Answer]:
+    code = statements.split(cells)
+    text = "\n".join(statement.code for statement in code)
+    if "import *" in text:
+        text += "".join(d.decode("latin-1") for n, d in helpers.items() if n.endswith(".py"))
+    words = set(re.findall(r"\w+", text))
+    interview = Interview(name, code, helpers, settings)
+    asked = [_questions(source, settings.seed) for source in sources if source.id in words]
+    found = set()
+    for group, replies in _replies(interview, asked):
+        if "absent" in replies[0]:
+            continue
+        source = group[0].source
+        venue = Venue.of(source, settings.target)
+        result = grade(group, replies, venue, settings.timeout)
+        # A name that is reused further down may be a correction, or may belong to other work.
+        if not result.ok and (reuses := needs.reuses(code, source.id)):
+            ((_, earlier),) = _replies(interview, [group], without=reuses)
+            if (other := grade(group, earlier, venue, settings.timeout)).score > result.score:
+                result, replies = other, earlier
+        found.add(source.id)
+        yield Answer(result, name, *_picture(group, replies, result, settings), protections())
+    for source in sources:
+        for cell in cells if source.id not in found else ():
+            if re.search(rf"^\s*def {source.id}\(", cell.prose, re.MULTILINE):
+                message = f"{source.id} is in {cell.name}, which is not a code cell and never runs."
+                yield Answer(missing(source, message), name)
+
+
+def _replies(
+    interview: Interview, asked: list[list[Question]], without: set[int] | None = None
+) -> Iterator[tuple[list[Question], list[Reply]]]:
+    """Hidden cases get a process of their own, so that no shown message can tell of them."""
+    sittings: dict[tuple[bool, tuple[str, ...]], list[Question]] = {}
+    for question in (question for group in asked for question in group):
+        allows = tuple(sorted(n for n in question.source.spec.allows if n.startswith("mk.")))
+        sittings.setdefault((question.hidden, allows), []).append(question)
+    replies: dict[int, Reply] = {}
+    for (hidden, allows), sitting in sorted(sittings.items()):
+        if hidden:  # its statements' errors could quote a hidden case too
+            interview = interview.aside()
+        got = interview.replies([question.request for question in sitting], allows, without or ())
+        replies |= dict(zip(map(id, sitting), got, strict=True))
+    return ((group, [replies[id(question)] for question in group]) for group in asked)
+
+
+def _picture(
+    group: list[Question], replies: list[Reply], result: Grade, settings: Settings
+) -> tuple[list[Any] | None, str]:
+    """The loop nest in the first case that went wrong, or else in the first case."""
+    cases = zip(group, replies, result.parts, strict=False)
+    drawable = [(q, reply, part) for q, reply, part in cases if not q.hidden and "module" in reply]
+    if not drawable:
+        return None, ""
+    question, reply, _ = min(drawable, key=lambda case: bool(case[2].met))
+    nest = nest_of(str(reply["module"]), settings.timeout)
+    return (nest.as_data() if nest and len(nest.rows) <= 300 else None), question.label

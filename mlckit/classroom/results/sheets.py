@@ -1,0 +1,116 @@
+"""CSV as spreadsheets save it. A cell can be changed while every other byte stays as it was."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+MAX_MB = 20
+
+_MARKS = (
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_SEPARATORS = ",;\t|"
+_TITLE_ROWS = 20
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)")
+
+
+@dataclass
+class Sheet:
+    raw: list[list[str]]  # each cell as it is written, quotes and all
+    endings: list[str]
+    separator: str
+    mark: bytes
+    encoding: str
+    header: int = 0
+
+    def row(self, number: int) -> list[str]:
+        """Padded to the header's width."""
+        cells = [_unquoted(cell) for cell in self.raw[number]]
+        return cells + [""] * (len(self.raw[self.header]) - len(cells))
+
+    @property
+    def body(self) -> list[int]:
+        """The rows below the header that are not empty."""
+        return [n for n in range(self.header + 1, len(self.raw)) if any(self.row(n))]
+
+    def put(self, number: int, column: int, text: str) -> None:
+        cells = self.raw[number]
+        cells += [""] * (column + 1 - len(cells))
+        quoted = self.separator in text or cells[column].startswith('"')
+        cells[column] = f'"{text}"' if quoted else text
+
+    def to_bytes(self) -> bytes:
+        rows = zip(self.raw, self.endings, strict=True)
+        text = "".join(self.separator.join(cells) + ending for cells, ending in rows)
+        return self.mark + text.encode(self.encoding, "surrogateescape")
+
+
+def read_sheet(path: Path, is_header: Callable[[Sheet], bool], wanted: str) -> Sheet:
+    """Tries each separator, and each of the first rows as the header. `wanted` describes that."""
+    if path.stat().st_size > MAX_MB * 2**20:
+        raise ValueError(f"{path} is over the limit of {MAX_MB} MB.")
+    data = path.read_bytes()
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise ValueError(f"{path} is a workbook. Save it as CSV.")
+    mark, encoding = next(((m, name) for m, name in _MARKS if data.startswith(m)), (b"", "utf-8"))
+    try:
+        text = data[len(mark) :].decode(encoding)
+    except UnicodeDecodeError as error:
+        if mark:
+            raise ValueError(f"{path} is damaged: {error}.") from error
+        text, encoding = data.decode("cp1252", "surrogateescape"), "cp1252"
+    for separator in _SEPARATORS:
+        sheet = Sheet(*_split(text, separator), separator, mark, encoding)
+        for number in range(min(_TITLE_ROWS, len(sheet.raw))):
+            sheet.header = number
+            if is_header(sheet):
+                return sheet
+    raise ValueError(f"{path} has no header row with {wanted}.")
+
+
+def _split(text: str, separator: str) -> tuple[list[list[str]], list[str]]:
+    """Not the csv module, which forgets how each cell was quoted."""
+    gap = re.escape(separator)
+    cell = re.compile(rf'( *"[^"]*(?:""[^"]*)*" *|[^{gap}\r\n]*)({gap}|\r\n|\r|\n|\Z)')
+    rows, endings, row, position = [], [], list[str](), 0
+    while (position < len(text) or row) and (found := cell.match(text, position)):
+        row.append(found[1])
+        position = found.end()
+        if found[2] != separator:
+            rows.append(row)
+            endings.append(found[2])
+            row = []
+    return rows, endings
+
+
+def _unquoted(cell: str) -> str:
+    cell = cell.strip()
+    if len(cell) > 1 and cell[0] == cell[-1] == '"':
+        cell = cell[1:-1].replace('""', '"').strip()
+    return cell
+
+
+def as_number(text: str) -> float | None:
+    """With a decimal point or a decimal comma."""
+    return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
+
+
+def write_table(rows: Iterable[Sequence[object]]) -> bytes:
+    """The mark makes Excel read UTF-8, and an apostrophe keeps text from being a formula."""
+
+    def inert(value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        text = re.sub(r"[\x00-\x1f\x7f]", " ", value)
+        # Where the separator is a semicolon, one inside a name would start a new cell.
+        return re.sub(r"(^|;)(?=[\s\"]*[=+\-@])", r"\1'", text)
+
+    stream = io.StringIO()
+    csv.writer(stream).writerows(map(inert, row) for row in rows)
+    return stream.getvalue().encode("utf-8-sig", "replace")

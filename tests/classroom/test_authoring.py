@@ -1,0 +1,155 @@
+"""From `mlckit new` to the students' notebooks and the Gradescope zip."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import graded, mlckit
+from sample_class import EXERCISES, faults, notebook, zipped
+
+import mlckit as mk
+from mlckit.classroom.authoring.scaffold import KINDS
+from mlckit.grading.catalogue import find
+
+HIDDEN_SIZES = re.compile(r"\b(29|37)\b")
+GUIDE = Path(__file__).parents[2] / "docs/teaching.md"
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_exercise_verifies_and_is_never_overwritten(kind):
+    assert mlckit("new", "mine", "--kind", kind).exit_code == 0
+    assert "1 exercises, 0 problems" in mlckit("verify").output
+    assert "already exists" in mlckit("new", "mine", "--chapter", "other").stderr
+
+
+@pytest.mark.parametrize("arguments", [["../x"], ["class"], ["np"], ["x", "--chapter", ".."]])
+def test_a_bad_name_is_refused(arguments):
+    assert (mlckit("new", *arguments).exit_code, list(Path().iterdir())) == (2, [])
+
+
+def test_a_release_can_be_checked_and_gives_nothing_away():
+    mlckit("new", "relu")
+    solution = find("relu", ".").answer("solution.py")
+    assert mlckit("release").exit_code == mlckit("release").exit_code == 0
+    files = {path.name: path.read_text() for path in Path("release").rglob("*") if path.is_file()}
+    assert sorted(files) == ["exercise.py", "homework.ipynb", "starter.py"]
+    assert not any(HIDDEN_SIZES.search(text) or "T.axis" in text for text in files.values())
+
+    exercise = mk.exercise("relu", source="release/exercises")
+    assert exercise.check(solution).ok
+    with pytest.raises(ValueError, match="without its solution"):
+        exercise.solution  # noqa: B018
+    Path("release/homework.ipynb").write_text("edited")
+    assert "--force" in mlckit("release").stderr
+    assert Path("release/homework.ipynb").read_text() == "edited"
+
+
+SNOOP = """
+import inspect
+def relu(m, n):
+    (runner,) = (call.frame for call in inspect.stack() if call.function == "run")
+    raise ValueError([request["arguments"] for request in runner.f_locals["requests"]])
+"""
+
+
+@pytest.mark.parametrize("fault", ["small only", "snoop"])
+def test_feedback_does_not_leak_hidden_cases(fault):
+    mlckit("new", "relu", "--from", "own")
+    small_only = (
+        find("relu", "own").text("solution.py").replace("grid(m, n)", "grid(m, T.min(n, 8))")
+    )
+    Path("a.py").write_text(SNOOP if fault == "snoop" else small_only)
+    (exercise,) = graded("a.py", "--from", "own", "--out", "out")["exercises"]
+    (page,) = Path("out/feedback").iterdir()
+    shown = page.read_text("utf-8").partition("<body>")[2] + str(exercise["findings"])
+    assert not HIDDEN_SIZES.search(shown)
+    if fault == "snoop":
+        assert "[[4, 4], [3, 7]]" in shown
+    else:
+        assert (exercise["score"], "only in a hidden case" in shown) == (5, True)
+        assert "n=29" in exercise["hidden_findings"][0]["message"]
+
+
+def test_an_exercise_can_allow_a_call():
+    mlckit("new", "relu", "--from", "own")
+    source = find("relu", "own")
+    call = 'T.call_pure_extern("float32", "fmaxf", A[vi, vj],'
+    Path("a.py").write_text(source.text("solution.py").replace("T.max(A[vi, vj],", call))
+    assert graded("a.py", "--from", "own")["score"] == 0
+    allowed = source.text("exercise.py").replace("format=1,", 'format=1, allows=["fmaxf"],')
+    (source.folder / "exercise.py").write_text(allowed)
+    assert graded("a.py", "--from", "own")["score"] == 10
+
+
+def test_the_guides_commands_lead_to_a_filled_gradebook():
+    blocks = re.findall(r"```sh\n(.*?)```", GUIDE.read_text("utf-8"), re.DOTALL)
+    lines = "".join(blocks).replace("\\\n", "").splitlines()
+    commands = [shlex.split(line, comments=True) for line in lines]
+    header = "Student,ID,Section,Quiz (1),Homework 1 (2)\n"
+    Path("export.csv").write_text(f"{header}One,1,A,5,\nTwo,2,A,5,\n")
+    for program, *arguments in commands:
+        if program != "mlckit" or "--scheduler" in arguments:  # the cluster has a test of its own
+            continue
+        if arguments[0] == "grade":
+            answer = notebook(find("row_max", "course").text("solution.py"))
+            uploads = {"one_1_5_week1.ipynb": answer, "two_LATE_2_6_week1.ipynb": answer}
+            Path("submissions.zip").write_bytes(zipped(uploads))
+        result = mlckit(*arguments)
+        assert result.exit_code == 0, result.output
+    assert Path("results/gradebook.csv").read_text() == f"{header}One,1,A,5,10\nTwo,2,A,5,9\n"
+    assert {"week1.ipynb", "autograder.zip"} <= {path.name for path in Path().glob("*/*")}
+
+
+def peak_megabytes(process):
+    """Of a whole tree of processes, with each shared page counted once."""
+    peak = 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            root = psutil.Process(process.pid)
+            peak = max(peak, sum(p.memory_full_info().pss for p in (root, *root.children(True))))
+        time.sleep(0.01)
+    return peak / 2**20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["hugelist", "zip", "pdf"])
+def test_the_gradescope_zip_grades_within_its_memory(fault, tmp_path):
+    assert mlckit("release", "--gradescope", "--exercises", ",".join(EXERCISES)).exit_code == 0
+    with zipfile.ZipFile("release/autograder.zip") as archive:
+        assert archive.getinfo("run_autograder").external_attr >> 16 & 0o111
+        assert not any(name.endswith("solution.py") for name in archive.namelist())
+        archive.extractall("autograder/source")
+    shutil.copy("autograder/source/run_autograder", "autograder")
+    uploads, scores = faults(0)[fault]
+    Path("autograder/submission").mkdir()
+    for name, data in uploads.items():
+        Path("autograder/submission", name).write_bytes(data)
+    environment = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"}
+    if fault == "zip":  # once with the set-up that Gradescope would run, and no other packages
+        subprocess.run(["bash", "autograder/source/setup.sh"], check=True, capture_output=True)
+    run = subprocess.Popen(["bash", "autograder/run_autograder"], env=environment)
+    peak = peak_megabytes(run)
+    print(f"{peak:.0f} MB at the peak")
+    assert (run.returncode, 50 < peak < 768) == (0, True)
+    result = json.loads(Path("autograder/results/results.json").read_bytes())
+    assert (result["score"], tuple(test["score"] for test in result["tests"])) == (
+        sum(scores),
+        scores,
+    )
+    assert [test["max_score"] for test in result["tests"]] == [4, 10, 8]
+    assert ("neither a notebook" in result["output"]) == (fault == "pdf")
