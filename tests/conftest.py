@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlckit.runtime import worker
+from mlckit.runtime import processes
 
 settings.register_profile(
     "seeded",
@@ -25,6 +25,6 @@ def importable_jobs():
     """Lets the worker import tests/worker_jobs.py."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parent))
-        worker.stop_servers()
+        processes.stop_servers()
         yield
-    worker.stop_servers()
+    processes.stop_servers()

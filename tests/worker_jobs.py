@@ -29,3 +29,7 @@ def attempt(code):
         yield type(error).__name__
     else:
         yield "done"
+
+
+def own_pid():
+    yield os.getpid()

@@ -25,6 +25,8 @@ from mlckit.runtime.cuda import device
 from mlckit.runtime.targets import Target
 from mlckit.runtime.timing import measure
 
+RUNNING = "running the program"
+
 Message = dict[str, Any]
 Events = Iterator[Finding | Message]
 
@@ -99,7 +101,7 @@ def _on_cpu(
     if sanitized:
         yield {"stage": "testing each access"}
         try:
-            outcome = sanitize(module, inputs, count, opt_level=0 if short else 1)
+            outcome = sanitize(module, inputs, count, short=short)
         except Unsupported as construct:
             yield Finding(
                 "unsupported",
@@ -161,7 +163,7 @@ def _on_gpu(module: Module, inputs: list[Array], on_device: bool, sanitized: boo
 def _run(
     module: Module, inputs: list[Array], call: Callable[[list[Array]], object], sanitized: bool
 ) -> Events:
-    yield {"stage": "running the program"}
+    yield {"stage": RUNNING}
     params, count = program.parameters(module), len(inputs)
     arrays = native.arguments(params, inputs)
     call(arrays)

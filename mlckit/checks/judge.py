@@ -71,6 +71,8 @@ class Judge:
             literal = wrong and facts.get("literal")
             if literal and not any(trial.compare(facts["names"], literal, **facts["rounding"])):
                 notes += ("Run as written, these loops are right. TVM's compiled code is not.",)
+        if findings and facts["stage"] == job.RUNNING:  # it may have written anywhere
+            worker.retire()
         if not self.sanitize and self.target.ran_on != "sim":
             notes += ("The sanitizer was off: memory accesses and races were not checked.",)
         launches = tuple(map(Launch.from_dict, facts.get("launches", ())))

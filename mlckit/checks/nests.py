@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mlckit.ir import program as programs
+from mlckit.ir.changes import found_families
 from mlckit.ir.nest import read_nest
 from mlckit.ir.records import Nest
 from mlckit.runtime import worker
@@ -18,4 +19,4 @@ def nest_of(saved: str, timeout: float) -> Nest | None:
 
 
 def read_rows(saved: str) -> Iterator[list[Any]]:
-    yield read_nest(programs.load(saved), "main").as_data()
+    yield found_families(read_nest(programs.load(saved), "main")).as_data()

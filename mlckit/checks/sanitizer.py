@@ -29,7 +29,7 @@ def sanitize(
     given: Sequence[Array],
     inputs: int,
     indices_only: bool = False,
-    opt_level: int = 1,
+    short: bool = False,
 ) -> Outcome:
     """`given` holds the leading arguments, of which the first `inputs` must stay unchanged.
 
@@ -37,7 +37,8 @@ def sanitize(
     """
     params = parameters(module)
     tested = add_tests(module, inputs, indices_only)
-    compiled = native.Compiled(tested.module, resolve("cpu"), PIPELINE, **{"opt-level": opt_level})
+    options = native.UNOPTIMISED if short else {"opt-level": 1}
+    compiled = native.Compiled(tested.module, resolve("cpu"), PIPELINE, **options)
 
     def run(watch: int) -> tuple[list[Array], list[Array], Array]:
         arrays = native.arguments(params, given)

@@ -24,7 +24,7 @@ class ExerciseError(ValueError):
     """An exercise cannot be found or loaded."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # two readings of one folder can differ
 class Source:
     """One exercise's folder. Its parent folder names the chapter."""
 

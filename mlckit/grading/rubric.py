@@ -10,6 +10,7 @@ from mlckit.grading.cases import MAX_MESSAGE, Question, report_on
 from mlckit.grading.catalogue import Source
 from mlckit.grading.requirements import complaints
 from mlckit.report import BLOCK_KINDS, Finding, Report, in_order
+from mlckit.runtime import worker
 from mlckit.runtime.targets import Target, resolve
 
 Status = Literal["passed", "partial", "failed", "missing"]
@@ -104,6 +105,7 @@ def tidy(score: float) -> float:
     return round(score) if round(score, 2) == round(score) else round(score, 2)
 
 
+@worker.one_process()
 def grade(
     questions: Sequence[Question], replies: Sequence[Reply], venue: Venue, timeout: float
 ) -> Grade:

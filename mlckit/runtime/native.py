@@ -15,6 +15,19 @@ from mlckit.runtime.targets import Target, resolve, use_every_core
 _ALIGNMENT = 64  # TVM's kernels assume it
 _MARGIN, _MARK = 1024, 0xA5
 
+# TVM's JIT optimises the machine code whatever the opt-level. These switch that off, pass by pass.
+_SKIPPED_PASSES = (
+    *("lsr", "cgp", "machine-licm", "machine-cse", "machine-sink", "block-placement"),
+    *("branch-fold", "post-ra", "copyprop", "peephole", "machine-dce", "early-taildup"),
+)
+UNOPTIMISED: dict[str, Any] = {
+    "opt-level": 0,
+    "cl-opt": [
+        *("-fast-isel:bool=1", "-live-debug-variables:bool=0", "-enable-misched:bool=0"),
+        *(f"-disable-{name}:bool=1" for name in _SKIPPED_PASSES),
+    ],
+}
+
 
 def allocate(shape: Sequence[int], dtype: Any) -> Array:
     """Zeroed memory that a kernel can use directly, with a margin of marked bytes on each side."""
@@ -100,7 +113,7 @@ class Compiled:
 def compiled_quickly(module: Module, target: Target) -> Compiled:
     """For one short run on arguments known to fit: TVM's passes all run, but not LLVM's."""
     with tvm.transform.PassContext(config={"tirx.disable_assert": not has_assertions(module)}):
-        return Compiled(module, target, "default", **{"opt-level": 0})
+        return Compiled(module, target, "default", **UNOPTIMISED)
 
 
 def _as_tensor(array: Array) -> Any:

@@ -12,16 +12,15 @@ from dataclasses import asdict
 from typing import IO, Any
 
 from mlckit.runtime import wire
-from mlckit.runtime.processes import START_SECONDS, OneShot, stop_servers, take_server
+from mlckit.runtime.processes import START_SECONDS, OneShot, take_server
 from mlckit.runtime.sandbox import inside
 from mlckit.runtime.sandbox.rules import MAX_MESSAGE_MB, MB, Rules
 from mlckit.runtime.sandbox.watch import INTERVAL_SECONDS, Watch, scratch_folder
 
-__all__ = ["Crashed", "JobFailed", "OverLimit", "TimedOut", "confined", "stop_servers", "stream"]
-
 CAN_FORK = hasattr(os, "fork")
 
 _rules: ContextVar[Rules | None] = ContextVar("rules", default=None)
+_kept: ContextVar[list["_Child"] | None] = ContextVar("kept", default=None)
 
 
 class Crashed(Exception):
@@ -50,6 +49,26 @@ def confined(rules: Rules | None) -> Iterator[None]:
         _rules.reset(token)
 
 
+@contextlib.contextmanager
+def one_process() -> Iterator[None]:
+    """Jobs inside the `with` share a process for as long as it lives: a fresh one starts cold."""
+    if _kept.get() is not None:
+        yield
+        return
+    token = _kept.set([])
+    try:
+        yield
+    finally:
+        retire()
+        _kept.reset(token)
+
+
+def retire() -> None:
+    """End the shared process, if a job may have damaged it."""
+    while kept := _kept.get():
+        kept.pop().end()
+
+
 def stream(
     job: Callable[..., Iterator[Any]], timeout: float, /, **arguments: Any
 ) -> Generator[Any, None, None]:
@@ -57,42 +76,28 @@ def stream(
 
     The job is a top-level generator function. Arguments and values are JSON types and arrays.
     """
-    request = {"module": job.__module__, "function": job.__name__, "arguments": arguments}
     if inside.active is not None:  # an answer that checks itself: no new process can start here
         yield from job(**arguments)
-    elif rules := _rules.get():
-        with scratch_folder() as scratch:
-            yield from _run(request | {"rules": asdict(rules), "scratch": scratch}, timeout, rules)
-    else:
-        yield from _run(request, timeout, None)
-
-
-def _run(request: dict[str, Any], timeout: float, rules: Rules | None) -> Iterator[Any]:
-    process = take_server(bool(rules)) if CAN_FORK else OneShot(bool(rules))
-    line = _Line(*process.begin(request["module"]), request, rules)
-    hello, watch = None, None
+        return
+    kept, rules, reusable = _kept.get(), _rules.get(), False
+    if kept and kept[0].rules != rules:
+        retire()
+    child = kept.pop() if kept else _Child(job.__module__, rules)
     try:
-        if hello := line.next(START_SECONDS):
-            if "bug" in hello:
-                raise JobFailed(hello["bug"])
-            watch = Watch(rules, request["scratch"], **hello["started"]) if rules else None
-            while "value" in (message := line.next(timeout, watch)):
-                yield message["value"]
-            if "bug" in message:
-                raise JobFailed(message["bug"])
-            if "done" in message:
-                return
-    except TimedOut:
-        if hello:
-            raise
+        child.send({"module": job.__module__, "function": job.__name__, "arguments": arguments})
+        while "value" in (message := child.receive(timeout)):
+            yield message["value"]
+        if "bug" in message:
+            raise JobFailed(message["bug"])
+        if "done" in message:
+            reusable = True
+            return
     finally:
-        if watch:
-            watch.end()
-        status = process.end()
-        line.close()
-    if not hello:
-        raise RuntimeError(f"mlckit's worker did not start. Run `mlckit doctor`.\n{process.log()}")
-    raise Crashed(line.damage or describe_exit(status))
+        if reusable and kept is not None:
+            kept.append(child)
+        else:
+            status = child.end()
+    raise Crashed(child.damage or describe_exit(status))
 
 
 def describe_exit(status: int) -> str:
@@ -103,23 +108,41 @@ def describe_exit(status: int) -> str:
     return f"signal {-status}"
 
 
-class _Line:
-    """Blocking reads and writes live in a thread, so that the caller can keep a deadline."""
+class _Child:
+    """One process. Blocking reads and writes live in threads, so that deadlines can be kept."""
 
-    def __init__(
-        self, requests: IO[bytes], replies: IO[bytes], request: object, rules: Rules | None
-    ) -> None:
-        self.damage = ""
+    def __init__(self, module: str, rules: Rules | None) -> None:
+        self.rules, self.damage = rules, ""
+        self._watch: Watch | None = None
         self._inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._room = threading.Semaphore(2)  # or a job could fill our memory with messages
-        self._closed = False
-        most = MAX_MESSAGE_MB * MB if rules else wire.MAX_BYTES
-        arguments = (requests, replies, request, most)
-        threading.Thread(target=self._exchange, args=arguments, daemon=True).start()
+        self._ended = False
+        self._folders = contextlib.ExitStack()
+        scratch = self._folders.enter_context(scratch_folder()) if rules else ""
+        self._process = take_server(bool(rules)) if CAN_FORK else OneShot(bool(rules))
+        self._requests, replies = self._process.begin(module)
+        threading.Thread(target=self._read, args=[replies], daemon=True).start()
+        try:
+            self.send({"module": module, "rules": rules and asdict(rules), "scratch": scratch})
+            hello = self.receive(START_SECONDS)
+        except BaseException as error:
+            self.end()
+            raise self._did_not_start() if isinstance(error, TimedOut) else error from None
+        if "started" not in hello:
+            self.end()
+            raise JobFailed(hello["bug"]) if "bug" in hello else self._did_not_start()
+        self._watch = Watch(rules, scratch, **hello["started"]) if rules else None
 
-    def next(self, seconds: float, watch: Watch | None = None) -> dict[str, Any]:
-        """An empty message means that the job is gone."""
-        deadline = time.monotonic() + seconds
+    def _did_not_start(self) -> RuntimeError:
+        log = self._process.log()
+        return RuntimeError(f"mlckit's worker did not start. Run `mlckit doctor`.\n{log}")
+
+    def send(self, request: object) -> None:
+        threading.Thread(target=self._write, args=[request], daemon=True).start()
+
+    def receive(self, seconds: float) -> dict[str, Any]:
+        """An empty message means that the process is gone."""
+        deadline, watch = time.monotonic() + seconds, self._watch
         while (left := deadline - time.monotonic()) > 0:
             if watch and (limit := watch.breach()):
                 raise OverLimit(limit)
@@ -129,22 +152,30 @@ class _Line:
                 return message
         raise TimedOut
 
-    def close(self) -> None:
-        self._closed = True
+    def end(self) -> int:
+        if self._watch:
+            self._watch.end()
+        status, self._ended = self._process.end(), True
         self._room.release()
+        with self._folders, contextlib.suppress(OSError):
+            self._requests.close()
+        return status
 
-    def _exchange(
-        self, requests: IO[bytes], replies: IO[bytes], request: object, most: int
-    ) -> None:
+    def _write(self, request: object) -> None:
         try:
-            with contextlib.suppress(EOFError, OSError), requests, replies:
-                wire.send(requests, request)
-                while self._room.acquire() and not self._closed:
+            with contextlib.suppress(OSError, ValueError):
+                wire.send(self._requests, request)
+        except TypeError as error:
+            self._inbox.put({"bug": str(error)})
+
+    def _read(self, replies: IO[bytes]) -> None:
+        most = MAX_MESSAGE_MB * MB if self.rules else wire.MAX_BYTES
+        try:
+            with contextlib.suppress(EOFError, OSError), replies:
+                while self._room.acquire() and not self._ended:
                     message = wire.receive(replies, most)
                     self._inbox.put(message if isinstance(message, dict) else {})
         except ValueError as error:
             self.damage = str(error)
-        except TypeError as error:
-            self._inbox.put({"bug": str(error)})
         finally:
             self._inbox.put({})

@@ -331,8 +331,9 @@ def test_random_schedules_replay_and_render(drawn):
     steps = mk.steps(sch)
     assert len(steps) == len(modules)
     for step, before, after in zip(steps, [sch.start, *modules], modules, strict=False):
-        tvm.ir.assert_structural_equal(step.before, before)
-        tvm.ir.assert_structural_equal(step.after, after)
+        # TVM's blockize can leave an undefined variable in an init, which each replay makes anew.
+        tvm.ir.assert_structural_equal(step.before, before, map_free_vars=True)
+        tvm.ir.assert_structural_equal(step.after, after, map_free_vars=True)
         assert step.call in repr(step)
         assert all(loop.families for loop in step.change.after.loops.values())
     for view in (steps, sch, mk.show(sch), *steps[-1:]):

@@ -11,7 +11,7 @@ from helpers import graded_class, unavailable
 
 from mlckit.classroom.marking.submission import protections
 from mlckit.grading.catalogue import find
-from mlckit.runtime import worker
+from mlckit.runtime import processes, worker
 from mlckit.runtime.sandbox.rules import PROTECTIONS, Rules
 
 pytestmark = pytest.mark.usefixtures("importable_jobs")
@@ -88,7 +88,7 @@ def test_a_secret_inside_a_library_is_closed_and_its_neighbours_are_not():
 
 def test_the_environment_is_clean_and_the_scratch_folder_goes(monkeypatch):
     monkeypatch.setenv("COURSE_TOKEN", "hunter2")
-    worker.stop_servers()
+    processes.stop_servers()
     look = "raise SystemError(os.getcwd(), open('/proc/self/environ').read(), dict(os.environ))"
     with pytest.raises(worker.JobFailed, match="hunter2"):
         attempt(look)

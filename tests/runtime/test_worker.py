@@ -56,6 +56,21 @@ def test_a_job_that_raises_gives_its_traceback():
         list(worker.stream(jobs.echo, 30, nonsense=1))
 
 
+def test_jobs_share_a_process_only_inside_one_process_and_until_it_dies():
+    def pid():
+        (found,) = worker.stream(jobs.own_pid, 30)
+        return found
+
+    with worker.one_process():
+        first, second = pid(), pid()
+        with pytest.raises(worker.Crashed):
+            list(worker.stream(jobs.segfault, 30))
+        third = pid()
+    assert first == second
+    assert len({first, third, pid()}) == 3
+    wait_until_gone(third)
+
+
 def test_a_dead_server_is_replaced():
     list(worker.stream(jobs.echo, 30, value=1))
     processes._idle[False][-1].stop()

@@ -25,6 +25,17 @@ MAX_PRINTED = 5 * 10**6  # characters, for each statement and each answer
 ABSENT: Reply = {"absent": True}
 READY_MADE = ("ops", "recipes")  # in mlckit.library
 
+_SAMPLE = """\
+import inspect
+from tvm.script import tirx as T
+inspect.getmodule(None, "nowhere")
+@T.prim_func(s_tir=True)
+def main(A: T.Buffer((2,))):
+    for i in T.grid(2):
+        with T.sblock("A"):
+            A[T.axis.spatial(2, i)] = 1.0
+"""
+
 
 class _PrintedTooMuch(BaseException):
     """Not an Exception, so that the loop that prints does not swallow it."""
@@ -58,6 +69,11 @@ class _Refused(ModuleType):
         if name.startswith("__"):
             raise AttributeError(name)
         self()
+
+
+def warm_up() -> None:
+    """TVMScript's first parse is slow, since `inspect` then lists every module."""
+    _execute("<warm-up>", _SAMPLE, {"__name__": __name__})
 
 
 def run(
@@ -100,6 +116,8 @@ def _is_function(value: object) -> bool:
 def _execute(file: str, text: str, names: dict[str, Any]) -> dict[str, Any]:
     # TVMScript reads its own text back, and finds classes by name: give each statement a file.
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    # TVMScript asks `inspect` about the whole stack, which searches every module for such names.
+    inspect.modulesbyfile.update(dict.fromkeys([file, "<ast>", "<frozen runpy>"], "submission"))
     try:
         exec(compile(text, file, "exec", dont_inherit=True), names)
     except MemoryError:  # what it took is still taken, so this process is of no more use

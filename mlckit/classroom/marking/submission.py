@@ -21,6 +21,7 @@ from mlckit.runtime import worker
 from mlckit.runtime.sandbox import inside
 from mlckit.runtime.sandbox.rules import Rules
 
+Exchange = tuple[list[Question], list[Reply]]  # the cases of one exercise
 Record = dict[str, Any]  # JSON: `problem`, `notes`, and an `Answer` for each of the `exercises`
 
 
@@ -108,30 +109,36 @@ def _answers_in(
     words = set(re.findall(r"\w+", text))
     interview = Interview(name, code, helpers, settings)
     asked = [_questions(source, settings.seed) for source in sources if source.id in words]
-    found = set()
-    for group, replies in _replies(interview, asked):
-        if "absent" in replies[0]:
-            continue
-        source = group[0].source
-        venue = Venue.of(source, settings.target)
-        result = grade(group, replies, venue, settings.timeout)
+    answers = _judged(name, _replies(interview, asked), settings)
+    for group in asked:
         # A name that is reused further down may be a correction, or may belong to other work.
-        if not result.ok and (reuses := needs.reuses(code, source.id)):
-            ((_, earlier),) = _replies(interview, [group], without=reuses)
-            if (other := grade(group, earlier, venue, settings.timeout)).score > result.score:
-                result, replies = other, earlier
-        found.add(source.id)
-        yield Answer(result, name, *_picture(group, replies, result, settings), protections())
+        answer = answers.get(exercise := group[0].source.id)
+        if answer and not answer.grade.ok and (reuses := needs.reuses(code, exercise)):
+            earlier = _judged(name, _replies(interview, [group], without=reuses), settings)
+            answers[exercise] = max(answer, earlier.get(exercise, answer), key=_merit)
+    yield from answers.values()
     for source in sources:
-        for cell in cells if source.id not in found else ():
+        for cell in cells if source.id not in answers else ():
             if re.search(rf"^\s*def {source.id}\(", cell.prose, re.MULTILINE):
                 message = f"{source.id} is in {cell.name}, which is not a code cell and never runs."
                 yield Answer(missing(source, message), name)
 
 
+@worker.one_process()
+def _judged(name: str, exchanges: list[Exchange], settings: Settings) -> dict[str, Answer]:
+    answers = {}
+    for group, replies in exchanges:
+        if "absent" not in replies[0]:
+            venue = Venue.of(group[0].source, settings.target)
+            result = grade(group, replies, venue, settings.timeout)
+            picture = _picture(group, replies, result, settings)
+            answers[result.id] = Answer(result, name, *picture, protections())
+    return answers
+
+
 def _replies(
     interview: Interview, asked: list[list[Question]], without: set[int] | None = None
-) -> Iterator[tuple[list[Question], list[Reply]]]:
+) -> list[Exchange]:
     """Hidden cases get a process of their own, so that no shown message can tell of them."""
     sittings: dict[tuple[bool, tuple[str, ...]], list[Question]] = {}
     for question in (question for group in asked for question in group):
@@ -143,7 +150,7 @@ def _replies(
             interview = interview.aside()
         got = interview.replies([question.request for question in sitting], allows, without or ())
         replies |= dict(zip(map(id, sitting), got, strict=True))
-    return ((group, [replies[id(question)] for question in group]) for group in asked)
+    return [(group, [replies[id(question)] for question in group]) for group in asked]
 
 
 def _picture(

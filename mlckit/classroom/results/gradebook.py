@@ -153,7 +153,7 @@ def _layout(sheet: Sheet) -> tuple[str, int] | None:
 
 
 def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def _spellings(name: str) -> set[str]:

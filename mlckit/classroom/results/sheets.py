@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ _MARKS = (
 )
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20
-_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)")
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d\d?)?")
 
 
 @dataclass
@@ -98,6 +99,7 @@ def _unquoted(cell: str) -> str:
 
 def as_number(text: str) -> float | None:
     """With a decimal point or a decimal comma."""
+    text = unicodedata.normalize("NFKC", text)
     return float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
 
 

@@ -7,6 +7,7 @@ import sysconfig
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,11 @@ def enter(rules: Rules, scratch: str) -> dict[str, Any]:
     return {"pid": os.getpid(), "resting_bytes": resting_bytes, "can_fork": can_fork}
 
 
+def warm_up() -> None:
+    seccomp.library()
+    _libraries()
+
+
 def protections() -> Iterator[str]:
     """A job that tells which protections this machine has."""
     yield from active or ()
@@ -73,6 +79,7 @@ def _on_linux(rules: Rules, scratch: Path) -> Iterator[str]:
         yield from ("network", "processes")
 
 
+@cache
 def _libraries() -> list[Path]:
     """Not all of sys.path, which can hold a whole checkout or home folder."""
     folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
