@@ -3,22 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from mlckit.notebook import hints
+
 if TYPE_CHECKING:
-    from mlckit.notebook.api import (
-        KernelError,
-        accesses,
-        bench,
-        build,
-        check,
-        exercise,
-        explore,
-        playground,
-        progress,
-        schedule,
-        show,
-        steps,
-        threads,
-    )
+    from mlckit.notebook.api import *
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,6 +16,8 @@ __all__ = [
     "build",
     "check",
     "exercise",
+    "explain",
+    "explain_errors",
     "explore",
     "playground",
     "progress",
@@ -36,6 +26,8 @@ __all__ = [
     "steps",
     "threads",
 ]
+
+hints.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from mlckit.classroom.terminal import say, table
+from mlckit.classroom.terminal import print_diff, say, table
 
 app = typer.Typer(
     help="The companion kit for Machine Learning Compilation.",
@@ -246,6 +246,40 @@ def grade(
         notes.append(f"{outcome.filled} scores are in {out / store.GRADEBOOK}, ready to upload.")
     for note in notes:
         say(note, error=as_json)
+
+
+@app.command()
+def upgrade(
+    files: Annotated[
+        list[Path], Argument(exists=True, help=".py, .ipynb or .md files, or folders.")
+    ],
+    write: Annotated[bool, Option("--write", help="Make the edits, and keep a backup.")] = False,
+) -> None:
+    """Show, or make, the edits that bring older TVM code up to date."""
+    from mlckit.upgrade.documents import Document, files_in
+
+    failed, changes, by_hand = False, 0, list[str]()
+    for path in files_in(files):
+        try:
+            document = Document(path)
+            print_diff(document.diff())
+            if write and document.changes:
+                say(f"Upgraded {path}. The original is in {document.write()}")
+        except (ValueError, OSError) as error:
+            failed = True
+            say(f"mlckit: {path} was left as it is. {error}", error=True)
+            continue
+        changes += document.changes
+        by_hand += document.leftovers()
+    for line in ["To rewrite by hand:", *by_hand] if by_hand else ():
+        say(line)
+    if changes:
+        say(
+            f"Edits made: {changes}." if write else f"Edits to make: {changes}. --write makes them."
+        )
+    elif not failed:
+        say("Nothing else to change." if by_hand else "Nothing to change.")
+    raise typer.Exit(2 if failed else 0)
 
 
 def _ids(text: str) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from mlckit.checks.accesses import accesses
 from mlckit.checks.bench import bench
 from mlckit.checks.build import build
-from mlckit.checks.job import reason
+from mlckit.checks.errors.explain import reason
 from mlckit.ir import lowering
 from mlckit.ir.cost import read_cost
 from mlckit.ir.plain import Unsupported

@@ -1,6 +1,5 @@
 """The part of a check that runs in the worker. It never sees the expected values."""
 
-import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -8,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from mlckit.checks import limits
+from mlckit.checks.errors.explain import reason
 from mlckit.checks.evidence import overrun, unwritten_output
 from mlckit.checks.lint import bound_to_gpu, calls_out, cautions, lint
 from mlckit.checks.sanitizer import sanitize
@@ -55,14 +55,6 @@ def examine(
         yield {
             "finding": asdict(Finding("error", f"TVM cannot run this program.\n{reason(error)}"))
         }
-
-
-def reason(error: BaseException) -> str:
-    """An exception in a few lines. TVM puts its reason after a dump of the whole program."""
-    text = str(error).rpartition("Error message: ")[2]
-    text = re.split(r"\n(?:Error in pass|Note: The underlined|Access path|# from tvm)", text)[0]
-    lines = [line[:300] for line in text.splitlines() if line.strip()][:6]
-    return f"{type(error).__name__}: " + "\n".join(lines)
 
 
 def _examine(

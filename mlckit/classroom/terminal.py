@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 _STYLES = {"passed": "green", "ok": "green", "partial": "yellow", "failed": "red", "FAIL": "red"}
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -25,6 +26,13 @@ def say(*parts: object, error: bool = False, indent: int = 0) -> None:
     console.print(
         Padding(text, (0, 0, 0, indent), expand=False) if indent else text, soft_wrap=not indent
     )
+
+
+def print_diff(lines: Iterable[str]) -> None:
+    console = Console()
+    for line in lines:
+        style = "bold" if line[:4] in ("+++ ", "--- ") else _DIFF_STYLES.get(line[:1], "")
+        console.print(plain(line.expandtabs()), style=style, soft_wrap=True)
 
 
 def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from mlckit.checks.check import saved_steps
-from mlckit.checks.job import reason
+from mlckit.checks.errors.explain import reason
 from mlckit.grading.catalogue import Answer, fingerprint
 from mlckit.ir import program as programs
 from mlckit.ir.recording import Schedule

@@ -7,7 +7,7 @@ from typing import Literal
 
 from mlckit.ir.records import Axis, Block, Buffer, Loop, Nest, Row
 
-Mark = Literal["new", "gone", "moved", "annotated", "changed"]
+Mark = Literal["new", "gone", "moved", "annotated", "changed", "here"]
 _NOT_CONTENT = {"depth", "around", "loops", "indexes", "families", "node"}
 
 

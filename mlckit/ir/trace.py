@@ -77,8 +77,8 @@ class _Replayer:
 
     def before_instruction(self, _: Node, inputs: Node, _attrs: Node, decision: Node) -> Node:
         self.finish_instruction()
-        handles = [h for h in _flatten(inputs) if _is_handle(h) and key(h) in self.names]
-        operands = {self.names[key(handle)]: self.operand(handle) for handle in handles}
+        handles = [h for h in _flatten(inputs) if is_handle(h) and key(h) in self.names]
+        operands = {self.names[key(handle)]: operand_of(self.sch, handle) for handle in handles}
         self.pending = str(next(self.lines)), operands, self.sch.mod
         return decision
 
@@ -92,22 +92,23 @@ class _Replayer:
         self.names |= {key(handle): name for handle, name in zip(results, names, strict=True)}
         primitive = call.partition("(")[0]
         if not primitive.startswith(("get_", "sample_", "enter_postproc")):
-            outputs = {self.names[key(handle)]: self.operand(handle) for handle in results}
+            outputs = {self.names[key(handle)]: operand_of(self.sch, handle) for handle in results}
             self.applications.append(
                 Application(primitive, line, inputs, outputs, before, self.sch.mod)
             )
 
-    def operand(self, handle: Node) -> Operand:
-        try:
-            value = self.sch.get(handle)
-        except TypeError:
-            return None  # sample_compute_location can answer "inline" or "root", which are no loops
-        if isinstance(value, tirx.For):
-            return LoopRef(loop_id(value))
-        if isinstance(value, s_tir.SBlock):
-            return BlockRef(str(value.name_hint))
-        number: int | float = getattr(value, "value", value)
-        return number
+
+def operand_of(sch: Node, handle: Node) -> Operand:
+    try:
+        value = sch.get(handle)
+    except TypeError:
+        return None  # sample_compute_location can answer "inline" or "root", which are no loops
+    if isinstance(value, tirx.For):
+        return LoopRef(loop_id(value))
+    if isinstance(value, s_tir.SBlock):
+        return BlockRef(str(value.name_hint))
+    number: int | float = getattr(value, "value", value)
+    return number
 
 
 def _python_lines(trace: Node) -> list[str]:
@@ -124,7 +125,7 @@ def _python_lines(trace: Node) -> list[str]:
     return lines
 
 
-def _is_handle(value: object) -> bool:
+def is_handle(value: object) -> bool:
     return isinstance(value, s_tir.schedule.LoopRV | s_tir.schedule.SBlockRV | tirx.Var)
 
 

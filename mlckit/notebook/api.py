@@ -9,6 +9,7 @@ from mlckit.checks.bench import bench
 from mlckit.checks.build import build
 from mlckit.checks.check import check
 from mlckit.checks.details import with_details
+from mlckit.checks.errors.explain import explain
 from mlckit.checks.threads import threads
 from mlckit.grading.exercise import exercise
 from mlckit.grading.progress import progress
@@ -17,6 +18,7 @@ from mlckit.ir.recording import Schedule
 from mlckit.ir.records import Listing
 from mlckit.ir.steps import Steps, current_listing, listing, read_steps
 from mlckit.notebook.explore import explore
+from mlckit.notebook.hints import explain_errors
 from mlckit.notebook.playground import playground
 from mlckit.report import KernelError
 
@@ -27,6 +29,8 @@ __all__ = [
     "build",
     "check",
     "exercise",
+    "explain",
+    "explain_errors",
     "explore",
     "playground",
     "progress",

@@ -8,9 +8,11 @@ from IPython.display import HTML
 from IPython.display import display as show_in_cell
 
 from mlckit import display
-from mlckit.checks.job import reason
+from mlckit.checks.errors.explain import explain, reason
+from mlckit.checks.errors.explanation import Explanation
 from mlckit.ir.cost import read_cost
 from mlckit.ir.program import Program, isolate, pick_function
+from mlckit.views.errors import explanation_html
 from mlckit.views.page import render
 
 
@@ -34,7 +36,8 @@ def row(*controls: Any) -> Any:
 
 
 def refusal(headline: str, error: BaseException) -> str:
-    return render("refusal.html", headline=headline, reason=reason(error))
+    found = explain(error) or Explanation((reason(error),))
+    return explanation_html(found, headline, found.text.split("\n"))
 
 
 def natural_target(program: Program) -> str:

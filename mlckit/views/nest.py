@@ -11,7 +11,14 @@ from mlckit.ir.changes import Mark
 from mlckit.ir.program import describe
 from mlckit.ir.records import Axis, Block, Buffer, Loop, Nest, Row, Statement
 
-GLYPHS: dict[Mark, str] = {"new": "+", "gone": "−", "moved": "↕", "annotated": "*", "changed": "~"}
+GLYPHS: dict[Mark, str] = {
+    "new": "+",
+    "gone": "−",
+    "moved": "↕",
+    "annotated": "*",
+    "changed": "~",
+    "here": "◀",
+}
 _COLOURS = 8  # --f0 to --f7 in base.css
 _NAME = re.compile(r"(?<![\w.])([^\W\d]\w*)")
 

@@ -136,3 +136,17 @@ def test_the_playground_and_explore(lab, page, expect):
     explorer.get_by_role("button", name="Sweep").press("Enter")
     expect(explorer.get_by_role("img", name="A sweep over width")).to_be_visible()
     assert page.errors == []
+
+
+def test_an_error_is_explained_with_the_full_message_a_click_away(lab, page, expect, tmp_path):
+    cell = 'sch = mk.schedule(program)\ni, j, k = sch.get_loops("C")\nsch.parallel(k)'
+    write(lab.folder / "error.ipynb", cell)
+    run_all(lab, page, expect, "error.ipynb")
+    output = page.locator(".jp-Cell").nth(1)
+    expect(output).to_contain_text("A reduction loop cannot be parallel")
+    expect(output.locator(".mk-here")).to_have_count(2)
+    full = output.get_by_text("The IR with diagnostic")
+    expect(full).to_be_hidden()
+    output.screenshot(path=tmp_path / "error.png")
+    output.get_by_text("TVM's full message").click()
+    expect(full).to_be_visible()

@@ -32,7 +32,7 @@ def imported_modules(code: str) -> set[str]:
 
 def read_cells(name: str, data: bytes) -> list[Cell]:
     """Browsers and students rename files, so the content has the last word."""
-    text = _decode(data)
+    text = decode(data)
     if _NOTEBOOK_START.match(text):
         cells = _notebook_cells(text)
     elif not is_code(name) and not (name.lower().endswith(".txt") and "\ndef " in f"\n{text}"):
@@ -52,7 +52,7 @@ def read_cells(name: str, data: bytes) -> list[Cell]:
     return cells
 
 
-def _decode(data: bytes) -> str:
+def decode(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", errors="replace")
     try:

@@ -21,6 +21,7 @@ _CHANGES = re.compile(r"append|extend|insert|add|update|setdefault|pop|remove|cl
 # Calls, and objects, whose effects reach beyond any name.
 _ACTS = re.compile(r"\w*register\w*|exec|setattr|globals|open|write_text|savez?|chdir|addsitedir")
 _SHARED_STATE = re.compile(r"\bsys\.(path|modules|setrecursionlimit)|\bos\.environ|\bimport \*")
+_DEFINES = re.compile(r"^(def|class) ", re.MULTILINE)
 _LOOKS_UP_NAMES = {"eval", "exec", "globals", "vars"}
 
 
@@ -73,7 +74,7 @@ def _with_callees(statements: Sequence[Statement]) -> list[Effects]:
     effects = list(map(effects_of, statements))
     bodies: dict[str, list[Effects]] = {}
     for statement, effect in zip(statements, effects, strict=True):
-        if not statement.syntax_error and statement.code.startswith(("def ", "class ", "@")):
+        if not statement.syntax_error and _DEFINES.search(statement.code):
             for name in effect.binds:
                 bodies.setdefault(name, []).append(effects_of(statement, called=True))
 
@@ -119,7 +120,7 @@ def effects_of(statement: Statement, called: bool = False) -> Effects:
     into = {name for n in stores if not isinstance(n.ctx, ast.Load) for name in _roots(n)}
     callees = [*(call.func for call in calls), *decorators]
     acts = any(_ACTS.fullmatch(_last_name(callee)) for callee in callees)
-    declares = isinstance(tree.body[0], ast.FunctionDef | ast.Import | ast.ImportFrom)
+    declares = isinstance(tree.body[-1], ast.FunctionDef | ast.Import | ast.ImportFrom)
     return Effects(
         frozenset(binds),
         frozenset(reads),
@@ -128,7 +129,7 @@ def effects_of(statement: Statement, called: bool = False) -> Effects:
         frozenset(name for callee in callees for name in _roots(callee)),
         acts or bool(_SHARED_STATE.search(statement.code)),
         declares,
-        _is_constant(getattr(tree.body[0], "value", None)),
+        _is_constant(getattr(tree.body[-1], "value", None)),
     )
 
 

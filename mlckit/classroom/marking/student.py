@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 import mlckit
-from mlckit.checks.job import reason
+from mlckit.checks.errors.explain import reason
 from mlckit.grading.answers import Reply, Request, ask
 from mlckit.ir.program import Array
 

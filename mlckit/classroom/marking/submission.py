@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import PurePosixPath
 from typing import Any
@@ -11,6 +11,7 @@ from mlckit.checks.nests import nest_of
 from mlckit.classroom.intake import needs, statements
 from mlckit.classroom.intake.archives import Unreadable
 from mlckit.classroom.intake.cells import Cell, imported_modules, is_code, read_cells
+from mlckit.classroom.marking import outdated
 from mlckit.classroom.marking.interview import Interview
 from mlckit.classroom.marking.settings import Settings
 from mlckit.grading.answers import Reply
@@ -109,14 +110,25 @@ def _answers_in(
     words = set(re.findall(r"\w+", text))
     interview = Interview(name, code, helpers, settings)
     asked = [_questions(source, settings.seed) for source in sources if source.id in words]
-    answers = _judged(name, _replies(interview, asked), settings)
-    for group in asked:
-        # A name that is reused further down may be a correction, or may belong to other work.
-        answer = answers.get(exercise := group[0].source.id)
-        if answer and not answer.grade.ok and (reuses := needs.reuses(code, exercise)):
-            earlier = _judged(name, _replies(interview, [group], without=reuses), settings)
-            answers[exercise] = max(answer, earlier.get(exercise, answer), key=_merit)
-    yield from answers.values()
+    answers = _best_readings(interview, asked)
+    # As written comes first, since a rename can expose a miscompile. For the same reason, the last
+    # try leaves out the renames that TVM does not insist on.
+    tried = [(code, helpers)]
+    for silent_too in (True, False):
+        passed = {exercise for exercise, answer in answers.items() if answer.grade.ok}
+        again = [group for group in asked if group[0].source.id not in passed]
+        newer = outdated.upgraded(code, helpers, silent_too) if again else tried[0]
+        if newer not in tried:
+            tried.append(newer)
+            for exercise, answer in _best_readings(
+                Interview(name, *newer, settings), again
+            ).items():
+                held = answers.get(exercise, answer)
+                answers[exercise] = max(
+                    (answer, held) if silent_too else (held, answer), key=_merit
+                )
+    for answer in answers.values():
+        yield replace(answer, grade=outdated.with_warning(answer.grade, code, helpers))
     for source in sources:
         for cell in cells if source.id not in answers else ():
             if re.search(rf"^\s*def {source.id}\(", cell.prose, re.MULTILINE):
@@ -124,9 +136,24 @@ def _answers_in(
                 yield Answer(missing(source, message), name)
 
 
+def _best_readings(interview: Interview, asked: list[list[Question]]) -> dict[str, Answer]:
+    """A name that is reused further down may be a correction, or may belong to other work."""
+    answers = _judged(interview, _replies(interview, asked))
+    for group in asked:
+        answer = answers.get(exercise := group[0].source.id)
+        if (
+            answer
+            and not answer.grade.ok
+            and (reuses := needs.reuses(interview.statements, exercise))
+        ):
+            earlier = _judged(interview, _replies(interview, [group], without=reuses))
+            answers[exercise] = max(answer, earlier.get(exercise, answer), key=_merit)
+    return answers
+
+
 @worker.one_process()
-def _judged(name: str, exchanges: list[Exchange], settings: Settings) -> dict[str, Answer]:
-    answers = {}
+def _judged(interview: Interview, exchanges: list[Exchange]) -> dict[str, Answer]:
+    answers, name, settings = {}, interview.name, interview.settings
     for group, replies in exchanges:
         if "absent" not in replies[0]:
             venue = Venue.of(group[0].source, settings.target)

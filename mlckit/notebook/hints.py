@@ -1,0 +1,53 @@
+"""Shows TVM's errors in IPython as explanations. This module must not import TVM."""
+
+import os
+import sys
+from typing import Any
+
+_on = os.environ.get("MLCKIT_EXPLAIN", "1").lower() not in ("0", "off", "no", "false")
+
+
+def explain_errors(on: bool = True) -> None:
+    """Turn the explanations of TVM's errors on or off. They start on."""
+    global _on
+    _on = on
+
+
+def install() -> None:
+    """Only the display is replaced. Unlike `set_custom_exc`, this leaves others' handlers alone."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is None or hasattr(shell.showtraceback, "explains"):
+        return
+    show_as_usual = shell.showtraceback
+
+    def showtraceback(exc_tuple: Any = None, *arguments: Any, **options: Any) -> None:
+        error = (exc_tuple or sys.exc_info())[1]
+        if not (_on and error and _show(shell, error)):
+            show_as_usual(exc_tuple, *arguments, **options)
+
+    vars(showtraceback)["explains"] = True
+    shell.showtraceback = showtraceback
+
+
+def _show(shell: Any, error: BaseException) -> bool:
+    if "tvm" not in sys.modules:
+        return False
+    from IPython.display import display
+
+    from mlckit.checks.errors.explain import explain
+    from mlckit.views.errors import evidence_html
+
+    if not (found := explain(error)):
+        return False
+    # For %debug and %tb.
+    vars(sys).update(last_type=type(error), last_value=error, last_traceback=error.__traceback__)
+    first, *rest = found.text.split("\n")
+    shell._showtraceback(
+        type(error), error, [f"\x1b[1m{type(error).__name__}: {first}\x1b[0m", *rest]
+    )
+    display(
+        {"text/html": evidence_html(found), "text/plain": "%tb shows TVM's full message."}, raw=True
+    )
+    if shell.call_pdb:
+        shell.debugger(force=True)
+    return True

@@ -1,0 +1,66 @@
+"""What a rule can ask about the place that it is at, and how it hands in an edit."""
+
+import ast
+from dataclasses import dataclass
+
+from mlckit.upgrade.names import Names, is_tvm
+from mlckit.upgrade.source import Edit, Source
+from mlckit.upgrade.table import Rename, renamed
+
+
+@dataclass(frozen=True)
+class Leftover:
+    """Something old that has to be rewritten by hand."""
+
+    line: int
+    old: str
+    advice: str
+    row: Rename | None = None
+
+
+class Context:
+    def __init__(self, source: Source, names: Names) -> None:
+        self.source, self.names = source, names
+        self.edits: list[Edit] = []
+        self.leftovers: list[Leftover] = []
+        self.parents: list[ast.AST] = []  # outermost first
+        self.statement: ast.stmt = ast.Pass()  # the top-level one
+
+    def path(self, node: ast.AST) -> str:
+        """Today's name for what an expression names."""
+        return renamed(self.names.path(node))[0]
+
+    def replace(self, node: ast.AST, text: str, row: Rename) -> None:
+        self.splice(*self.source.span(node), text, row)
+
+    def splice(self, start: int, end: int, text: str, row: Rename | None) -> None:
+        if self.source.between(start, end) != text:
+            self.edits.append(Edit(start, end, text, row))
+
+    def leave(self, line: int, row: Rename, advice: str, old: str) -> None:
+        self.leftovers.append(Leftover(line, old, advice, row))
+
+    def spell(self, path: str) -> str:
+        """A path through the closest import that there is. Failing one, it adds an import."""
+        known = {renamed(meaning)[0]: name for name, meaning in self.names.in_reach().items()}
+        if bases := [base for base in known if f"{path}.".startswith(f"{base}.")]:
+            base = max(bases, key=len)
+            return known[base] + path.removeprefix(base)
+        top = path.partition(".")[0]
+        if top not in self.names.imported:
+            self.names.imported.add(top)
+            first = min(
+                n.lineno for n in (self.statement, *getattr(self.statement, "decorator_list", ()))
+            )
+            start = self.source.line_start(first)
+            self.splice(
+                start, start, f"{self.source.indent}import {top}{self.source.newline}", None
+            )
+        return path
+
+    def in_call_to_tvm(self) -> bool:
+        calls = (node for node in self.parents if isinstance(node, ast.Call))
+        return any(is_tvm(self.names.meaning(call.func)) for call in calls)
+
+    def uses_tvm(self) -> bool:
+        return any(is_tvm(self.names.meanings.get(name, "")) for name in self.names.bound)

@@ -1,0 +1,175 @@
+"""Finds the code in a script, a notebook or a Markdown page, and puts the upgraded code back."""
+
+import codecs
+import difflib
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from mlckit.files import write_atomically
+from mlckit.upgrade.rewrite import Upgraded, upgrade
+
+MAX_MB = 50
+SUFFIXES = (".py", ".ipynb", ".md", ".markdown")
+
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+_FENCE = re.compile(
+    r"^[ \t]*(`{3,}|~{3,})([^`\r\n]*)\r?\n(.*?)(?:^[ \t]*\1[`~]*[ \t]*\r?$|\Z)", re.M | re.S
+)
+_PYTHON = re.compile(r"\s*(\{\s*\.?|\{code-cell\}\s*)?i?(python3?|py)\b", re.IGNORECASE)
+_SPACE = re.compile(r"[\s,:]*")
+
+
+@dataclass(frozen=True)
+class Piece:
+    start: int  # in the file's text
+    end: int
+    code: str
+    cell: int | None = None
+    first_line: int = 1
+
+    def place(self, line: int) -> str:
+        return (
+            f"cell {self.cell}, line {line}" if self.cell else f"line {self.first_line + line - 1}"
+        )
+
+
+class Document:
+    """Raises ValueError or OSError for a file that it cannot read."""
+
+    def __init__(self, path: Path) -> None:
+        if (suffix := path.suffix.lower()) not in SUFFIXES:
+            raise ValueError(f"Only {', '.join(SUFFIXES)} files can be upgraded.")
+        if path.stat().st_size > MAX_MB * 2**20:
+            raise ValueError(f"It is over the limit of {MAX_MB} MB.")
+        self.path, self._data = path, path.read_bytes()
+        self._mark, self._encoding, self._text = _decode(self._data)
+        find = {".py": _whole, ".ipynb": _cells}.get(suffix, _fences)
+        pieces = list(find(self._text))
+        results = upgrade([piece.code for piece in pieces])
+        self.parts: list[tuple[Piece, Upgraded]] = list(zip(pieces, results, strict=True))
+        self.changes = sum(len(result.changes) for result in results)
+
+    def diff(self) -> Iterator[str]:
+        if not any(piece.cell for piece, _ in self.parts):
+            pairs = [(str(self.path), self._text, self._new_text())]
+        else:
+            pairs = [(f"{self.path}, cell {p.cell}", p.code, new.code) for p, new in self.parts]
+        for name, old, new in pairs:
+            yield from difflib.unified_diff(
+                old.splitlines(), new.splitlines(), name, name, n=1, lineterm=""
+            )
+
+    def leftovers(self) -> Iterator[str]:
+        for piece, result in self.parts:
+            for left in result.leftovers:
+                yield f"{self.path}, {piece.place(left.line)}: {left.old}. {left.advice}"
+
+    def write(self) -> Path:
+        """Gives the backup, which is never put over an earlier one."""
+        data = self._mark + self._new_text().encode(self._encoding, "surrogatepass")
+        names = (f"{self.path.name}{f'.{n}' * (n > 1)}.bak" for n in count(1))
+        backup = next(path for path in map(self.path.with_name, names) if not path.exists())
+        write_atomically(backup, self._data)
+        shutil.copymode(self.path, backup)
+        write_atomically(self.path.resolve(), data)
+        shutil.copymode(backup, self.path)
+        return backup
+
+    def _new_text(self) -> str:
+        text = self._text
+        for piece, result in reversed(self.parts):
+            if result.code != piece.code:
+                old = text[piece.start : piece.end]
+                new = _as_json(result.code, old, text.isascii()) if piece.cell else result.code
+                text = text[: piece.start] + new + text[piece.end :]
+        return text
+
+
+def files_in(paths: Iterable[Path]) -> Iterator[Path]:
+    """In a folder, hidden files and virtual environments are passed over."""
+    for path in paths:
+        if not path.is_dir():
+            yield path
+        elif not (path / "pyvenv.cfg").exists():
+            inside = (p for p in sorted(path.iterdir()) if p.name[0] != "." and not p.is_symlink())
+            yield from files_in(p for p in inside if p.is_dir() or p.suffix.lower() in SUFFIXES)
+
+
+def _decode(data: bytes) -> tuple[bytes, str, str]:
+    """Latin-1 gives back every byte of an older encoding as it was."""
+    mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
+    try:
+        return mark, _MARKS.get(mark, "utf-8"), data[len(mark) :].decode(_MARKS.get(mark, "utf-8"))
+    except UnicodeDecodeError:
+        return b"", "latin-1", data.decode("latin-1")
+
+
+def _whole(text: str) -> Iterator[Piece]:
+    yield Piece(0, len(text), text)
+
+
+def _fences(text: str) -> Iterator[Piece]:
+    for fence in _FENCE.finditer(text):
+        if _PYTHON.match(fence[2]):
+            yield Piece(*fence.span(3), fence[3], None, text.count("\n", 0, fence.start(3)) + 1)
+
+
+def _cells(text: str) -> Iterator[Piece]:
+    """Each source's place in the text, since saving the JSON again would change its layout."""
+    try:
+        json.loads(text)
+        top = _members(text, 0)
+        sheets = (
+            [_members(text, at) for at, _ in _members(text, top["worksheets"][0]).values()]
+            if "worksheets" in top
+            else [top]
+        )
+        cells = [at for sheet in sheets for at, _ in _members(text, sheet["cells"][0]).values()]
+        for number, cell in enumerate((_members(text, at) for at in cells), 1):
+            span = cell.get("source") or cell.get("input")
+            if span and json.loads(text[slice(*cell["cell_type"])]) == "code":
+                yield Piece(*span, "".join(json.loads(text[slice(*span)])), number)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"The notebook is not valid JSON: {error}.") from error
+    except (KeyError, TypeError) as error:
+        raise ValueError("It is JSON, but does not have a notebook's cells.") from error
+
+
+def _members(text: str, position: int) -> dict[Any, tuple[int, int]]:
+    """Where each value of the object or array at `position` starts and ends."""
+
+    def skip(position: int) -> int:
+        gap = _SPACE.match(text, position)
+        return gap.end() if gap else position
+
+    read, spans = json.JSONDecoder().raw_decode, dict[Any, tuple[int, int]]()
+    opening = text[position := skip(position)]
+    if opening not in "[{":
+        raise TypeError
+    position += 1
+    while text[position := skip(position)] not in "]}":
+        key, position = read(text, position) if opening == "{" else (len(spans), position)
+        start = skip(position)
+        position = read(text, start)[1]
+        spans[key] = start, position
+    return spans
+
+
+def _as_json(code: str, old: str, ascii_only: bool) -> str:
+    """Laid out like the source that it replaces."""
+    if old.startswith('"'):
+        return json.dumps(code, ensure_ascii=ascii_only)
+    inside = old[1:-1]
+    before, after = inside[: -len(inside.lstrip())], inside[len(inside.rstrip()) :]
+    lines = (json.dumps(line, ensure_ascii=ascii_only) for line in re.findall(r".*\n|.+", code))
+    return f"[{before}{(',' + (before or ' ')).join(lines)}{after}]"

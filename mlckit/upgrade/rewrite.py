@@ -1,0 +1,80 @@
+"""Upgrades the pieces of one document together, since they share their imports."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from mlckit.upgrade.context import Leftover
+from mlckit.upgrade.names import Names
+from mlckit.upgrade.source import Source
+from mlckit.upgrade.table import Rename
+from mlckit.upgrade.walker import Walker
+
+_MAX_ROUNDS = 10  # edits inside edits
+
+
+@dataclass(frozen=True)
+class Change:
+    line: int
+    old: str
+    new: str
+    row: Rename
+
+    def __str__(self) -> str:
+        """In the writer's own words where those are short, and otherwise in the table's."""
+        own = (
+            self.row.kind in ("path", "member", "keyword", "key")
+            or self.row.name == "target_string"
+        )
+        old, new = (
+            (self.old, self.new)
+            if own and "\n" not in self.old + self.new
+            else (self.row.old, self.row.new)
+        )
+        if self.row.kind == "path" and (" as " in new or old.startswith("from ")):
+            old, new = self.row.old, self.row.new
+        return f"{old} is now {new}" + (f" ({self.row.silent})" if self.row.silent else "")
+
+
+@dataclass
+class Upgraded:
+    code: str
+    changes: list[Change] = field(default_factory=list)
+    leftovers: list[Leftover] = field(default_factory=list)
+
+
+def upgrade(
+    pieces: Sequence[str], known: dict[str, str] | None = None, silent_too: bool = True
+) -> list[Upgraded]:
+    """`known` gives the meanings of names from elsewhere. A piece that does not parse is left."""
+    results = [Upgraded(code) for code in pieces]
+    for number in range(_MAX_ROUNDS):
+        sources = [(result, source) for result in results if (source := _parse(result))]
+        names, any_edit = Names((source.tree for _, source in sources), known or {}), False
+        for result, source in sources:
+            walker = Walker(source, names)
+            try:
+                walker.run()
+            except RecursionError:
+                result.leftovers = [Leftover(1, "This code", "It is nested too deeply to read.")]
+                continue
+            wanted = [e for e in walker.edits if silent_too or not (e.row and e.row.silent)]
+            result.code, made = source.edited(wanted)
+            result.leftovers += walker.leftovers if number == 0 else []
+            for edit in made:
+                any_edit, old = True, source.between(edit.start, edit.end)
+                if edit.row:
+                    result.changes.append(
+                        Change(source.line_of(edit.start), old, edit.text, edit.row)
+                    )
+        if not any_edit:
+            break
+    return results
+
+
+def _parse(result: Upgraded) -> Source | None:
+    try:
+        return Source(result.code)
+    except SyntaxError as error:
+        problem = f"Mend it, and upgrade again: {error.msg}."
+        result.leftovers = [Leftover(error.lineno or 1, "A syntax error", problem)]
+        return None
