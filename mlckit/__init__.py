@@ -11,30 +11,49 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "KernelError",
+    "Strategy",
     "accesses",
     "bench",
     "build",
     "check",
+    "data",
     "exercise",
     "explain",
     "explain_errors",
     "explore",
+    "ops",
+    "passes",
     "playground",
     "progress",
+    "recipes",
     "schedule",
     "show",
     "steps",
     "threads",
+    "tune",
 ]
+
+# Each is loaded only when it is asked for: an answer may be barred from `ops` and `recipes`.
+_LIBRARY = {
+    "Strategy": "strategy",
+    "data": "data",
+    "ops": "ops",
+    "recipes": "recipes",
+    "tune": "tuning",
+}
 
 hints.install()
 
 
 def __getattr__(name: str) -> Any:
     # TVM is loaded on first use, so that `mlckit doctor` still runs when TVM is broken.
-    if name in __all__:
-        return getattr(import_module("mlckit.notebook.api"), name)
-    raise AttributeError(f"module 'mlckit' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'mlckit' has no attribute {name!r}")
+    api = import_module("mlckit.notebook.api")
+    if name not in _LIBRARY:
+        return getattr(api, name)
+    module = import_module(f"mlckit.library.{_LIBRARY[name]}")
+    return module if name == _LIBRARY[name] else getattr(module, name)
 
 
 def __dir__() -> list[str]:
