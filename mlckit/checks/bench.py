@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mlckit.checks.build import SimulatedKernel, build
-from mlckit.checks.check import random_inputs
+from mlckit.checks.build import build
 from mlckit.checks.kernel import Kernel
 from mlckit.display import Displayed
 from mlckit.ir import program as programs
-from mlckit.ir.cost import read_cost
 from mlckit.launches import Counters
 from mlckit.runtime.targets import resolve
 from mlckit.runtime.timing import Timer, Timing, Timings, measure, python_timer
@@ -57,9 +55,9 @@ def bench(
         raise ValueError("With no program to take shapes from, mk.bench needs inputs=[...].")
 
     def inputs_of(kernel: Kernel) -> Sequence[Any]:
-        return random_inputs(kernel.module, kernel.input_count, 0) if inputs is None else inputs
+        return kernel.sample_inputs(0) if inputs is None else inputs
 
-    if simulated := {label: k for label, k in kernels.items() if isinstance(k, SimulatedKernel)}:
+    if simulated := {label: k for label, k in kernels.items() if k.ran_on == "sim"}:
         for each in simulated.values():
             each(*inputs_of(each))
         counters = {label: Counters.of(kernel.launches) for label, kernel in simulated.items()}
@@ -75,7 +73,7 @@ def bench(
         shared = given if shared is None else shared
         arrays = kernel.prepare(given)
         timers[label] = kernel.timer(arrays)
-        work[label] = read_cost(programs.specialize(kernel.module, arrays)).flops
+        work[label] = kernel.flops(arrays)
     for label, entry in entries.items():
         if str(label) not in kernels:
             timers[str(label)] = python_timer(partial(entry, *(shared or ())))

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlckit.checks import limits
-from mlckit.checks.evidence import overrun
+from mlckit.checks.edited import EditedKernel
 from mlckit.checks.kernel import Kernel
 from mlckit.checks.lint import bound_to_gpu
+from mlckit.checks.model_kernel import ModelKernel
 from mlckit.checks.sanitizer import sanitize as run_sanitizer
 from mlckit.checks.simulation import GpuProgram, Simulation, unsupported
 from mlckit.display import Displayed
-from mlckit.ir import lowering
+from mlckit.ir import lowering, models
 from mlckit.ir import program as programs
 from mlckit.ir.cost import read_cost
 from mlckit.ir.plain import Unsupported
 from mlckit.ir.program import Array, Module, Program
-from mlckit.launches import Launch
 from mlckit.report import Finding, KernelError
 from mlckit.runtime import native
 from mlckit.runtime.cuda import device, nvrtc
@@ -29,10 +29,15 @@ def build(
     program: Program, target: Any = "cpu", *, func: str | None = None, sanitize: bool = True
 ) -> Kernel:
     """Compile a program. The kernel's first call is sanitized, unless `sanitize` is false."""
-    (module, name), where = programs.pick_function(program, func), resolve(target)
-    on_gpu = CudaKernel if where.ran_on == "cuda" else SimulatedKernel
-    kind = CpuKernel if where.ran_on == "cpu" else on_gpu
-    return kind(programs.isolate(module, name), name, where, sanitize)
+    if (model := models.pick_model(program, func)) is not None:
+        return ModelKernel(model, func or "main", resolve(target), sanitize, _kernel)
+    module, name = programs.pick_function(program, func)
+    return _kernel(programs.isolate(module, name), name, resolve(target), sanitize)
+
+
+def _kernel(module: Module, name: str, target: Target, sanitize: bool) -> Kernel:
+    on_gpu = CudaKernel if target.ran_on == "cuda" else SimulatedKernel
+    return (CpuKernel if target.ran_on == "cpu" else on_gpu)(module, name, target, sanitize)
 
 
 class CpuKernel(Kernel):
@@ -43,20 +48,30 @@ class CpuKernel(Kernel):
             raise KernelError([refusal])
         self._compiled = native.Compiled(module, target)
 
-    def source(self, language: str = "llvm") -> str:
-        """The generated code: "llvm" for LLVM IR, "asm" for assembly."""
-        formats = {"llvm": "ll", "asm": "asm"}
-        _require_language(language, list(formats))
-        return str(self._compiled.library.inspect_source(formats[language]))
+    def source(self, language: str | None = None) -> str:
+        """The code: "c" to read and edit; or what really runs, "llvm" for LLVM IR and "asm".
+
+        The default is C, or LLVM IR for a program that has no C form.
+        """
+        if language is None:
+            try:
+                return self.source("c")
+            except (ValueError, RuntimeError):
+                language = "llvm"
+        _require_language(language, ("c", "llvm", "asm"))
+        if language == "c":
+            return lowering.c_source(self.module)
+        return str(self._compiled.library.inspect_source(language.replace("llvm", "ll")))
+
+    def with_source(self, text: str) -> Kernel:
+        return EditedKernel(self, text)
 
     def inspect(self, module: Module, given: Sequence[Array]) -> Sequence[Finding]:
         return run_sanitizer(module, given, inputs=0).findings
 
     def execute(self, arrays: list[Array], given: int) -> None:
         self._compiled.bind(arrays)()
-        for param, array in zip(self.params, arrays, strict=True):
-            if native.overran(array):
-                raise KernelError([overrun(param.name, sanitized=False)])
+        self.require_margins(arrays)
 
     def timer(self, arrays: list[Array]) -> Timer:
         return self._compiled.timer(arrays)
@@ -80,6 +95,9 @@ class GpuKernel(Kernel):
         _require_language(language, lowering.LANGUAGES)
         return lowering.device_source(lowering.lower(self.module, language), language)
 
+    def with_source(self, text: str) -> Kernel:
+        return EditedKernel(self, text)
+
     def resources(self, arch: str | None = None) -> ResourceTable:
         """Registers, shared bytes and spills, from NVRTC. It needs the `cuda` extra, not a GPU."""
         arch = arch or (find_device().arch if self.ran_on == "cuda" else lowering.OLDEST_ARCH)
@@ -91,8 +109,6 @@ class GpuKernel(Kernel):
 
 class SimulatedKernel(GpuKernel):
     """Every call is simulated, and so every call is tested."""
-
-    launches: tuple[Launch, ...] = ()  # of the last call
 
     def inspect(self, module: Module, given: Sequence[Array]) -> Sequence[Finding]:
         return self.sized(module).index_faults(given)

@@ -1,22 +1,25 @@
 """`mk.check`: a program against a NumPy reference."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from mlckit.checks import limits
+from mlckit.checks.edited import NEEDS_A_DEVICE
 from mlckit.checks.judge import Judge, SavedStep, changed_result
-from mlckit.checks.kernel import as_argument
-from mlckit.checks.trial import Reference, Trial, count_inputs, random_array
+from mlckit.checks.kernel import Kernel, as_argument
+from mlckit.checks.trial import Reference, Trial, count_inputs, random_arrays
+from mlckit.ir import models
 from mlckit.ir import program as programs
+from mlckit.ir.calls import outside_calls
 from mlckit.ir.cost import read_cost
 from mlckit.ir.program import Array, Module, Param, Program
 from mlckit.ir.recording import Schedule
 from mlckit.ir.steps import Step, read_steps
 from mlckit.report import Finding, Report
-from mlckit.runtime.targets import resolve
+from mlckit.runtime import vm, worker
+from mlckit.runtime.targets import Target, resolve
 
 
 def check(
@@ -39,7 +42,14 @@ def check(
         raise TypeError(f"The reference must be a NumPy function, not {type(reference).__name__}.")
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    where = resolve(target)
+    where, edit = resolve(target), None
+    if isinstance(program, Kernel):  # it is checked where it was built to run
+        program, where, edit = program.module, program.target, getattr(program, "edit", None)
+        if edit and where.ran_on == "sim":
+            return Report((NEEDS_A_DEVICE,), "sim")
+        sanitize = sanitize and not edit
+    if (model := models.pick_model(program, func)) is not None:
+        return _check_model(model, reference, where, inputs, seed, sanitize, timeout)
     whole, name = programs.pick_function(program, func)
     module = programs.isolate(whole, name)
     params = programs.parameters(module)
@@ -58,7 +68,7 @@ def check(
         except (ValueError, IndexError) as error:
             return Report((_reference_refuses(params[:count], error),), where.ran_on)
 
-    judge = Judge(trial, where, sanitize, timeout)
+    judge = Judge(trial, where, sanitize, timeout, edit=edit)
     report = judge.report(programs.save(module))
     if isinstance(program, Schedule) and changed_result(report):
         steps = [step for step in read_steps(program) if step.func == name]
@@ -66,6 +76,40 @@ def check(
         report, guilty = judge.blame(report, start, saved_steps(steps))
         report = replace(report, guilty_step=None if guilty is None else steps[guilty])
     return report
+
+
+def _check_model(
+    model: Module,
+    reference: Reference,
+    where: Target,
+    inputs: Sequence[Any] | None,
+    seed: int,
+    sanitize: bool,
+    timeout: float,
+) -> Report:
+    params = models.parameters(model)
+    count = programs.count_inputs(params)
+    if inputs is not None:
+        trial = Trial.given(reference, _given_inputs(params[: count + 1], inputs))
+    else:
+        shapes = models.sample_sizes(model)
+        if (elements := sum(map(math.prod, shapes))) > limits.MAX_ELEMENTS:
+            message = (
+                f"The inputs hold {elements:,} elements; a check allows {limits.MAX_ELEMENTS:,}."
+            )
+            return Report((Finding("too-large", message),), where.ran_on)
+        try:
+            trial = Trial.drawn(reference, random_arrays(shapes, params, seed))
+        except (TypeError, ValueError, IndexError) as error:
+            return Report((_reference_refuses(params[:count], error),), where.ran_on)
+    judge = Judge(trial, where, sanitize, timeout, is_model=True)
+    ours = sorted(n for n in outside_calls(model, graphs_only=True) if not vm.numpy_function(n))
+    if not ours:
+        return judge.report(programs.save(model))
+    with worker.in_this_process():
+        report = judge.report(programs.save(model))
+    note = f"This ran in your own process, since that is where {', '.join(ours)} is registered."
+    return replace(report, notes=(*report.notes, *[note] * report.ok))
 
 
 def saved_steps(steps: Sequence[Step]) -> list[SavedStep]:
@@ -76,9 +120,7 @@ def saved_steps(steps: Sequence[Step]) -> list[SavedStep]:
 
 
 def random_inputs(module: Module, count: int, seed: int) -> list[Array]:
-    rng = np.random.default_rng(seed)
-    pairs = zip(programs.sample_sizes(module, count), programs.parameters(module), strict=False)
-    return [random_array(shape, param.dtype, rng) for shape, param in pairs]
+    return random_arrays(programs.sample_sizes(module, count), programs.parameters(module), seed)
 
 
 def arguments_for(module: Module, inputs: Sequence[Any] | None) -> list[Array]:

@@ -10,6 +10,7 @@ from mlckit.checks import limits
 from mlckit.checks.errors.explain import reason
 from mlckit.checks.evidence import overrun, unwritten_output
 from mlckit.checks.lint import bound_to_gpu, calls_out, cautions, lint
+from mlckit.checks.model_job import RUNNING, examine_model
 from mlckit.checks.sanitizer import sanitize
 from mlckit.checks.signature import mismatch
 from mlckit.checks.simulation import GpuProgram, unsupported
@@ -20,12 +21,10 @@ from mlckit.ir.lowering import device_source
 from mlckit.ir.plain import Unsupported
 from mlckit.ir.program import Array, Module
 from mlckit.report import Finding, KernelError
-from mlckit.runtime import native
+from mlckit.runtime import c, native
 from mlckit.runtime.cuda import device
 from mlckit.runtime.targets import Target
 from mlckit.runtime.timing import measure
-
-RUNNING = "running the program"
 
 Message = dict[str, Any]
 Events = Iterator[Finding | Message]
@@ -38,6 +37,8 @@ def examine(
     target: dict[str, str],
     sanitized: bool,
     may_call: list[str] | None,
+    is_model: bool,
+    edit: str | None,
 ) -> Iterator[Message]:
     """Yields each stage as it begins and each finding as it is made, so a crash loses neither."""
     try:
@@ -45,9 +46,12 @@ def examine(
         module = program.load(saved)
         if may_call is not None and (refusal := calls_out(module, may_call)):
             raise KernelError([refusal])
-        if may_call and outside_calls(module):  # allowed, but the sanitizer cannot follow them
+        if may_call and outside_calls(module) - outside_calls(
+            module, graphs_only=True
+        ):  # allowed, but the sanitizer cannot follow them
             sanitized = False
-        for item in _examine(module, inputs, outputs, Target(**target), sanitized):
+        arguments = module, inputs, outputs, Target(**target), sanitized
+        for item in examine_model(*arguments, _examine) if is_model else _examine(*arguments, edit):
             yield {"finding": asdict(item)} if isinstance(item, Finding) else item
     except KernelError as refusal:
         yield from ({"finding": asdict(finding)} for finding in refusal.findings)
@@ -58,8 +62,15 @@ def examine(
 
 
 def _examine(
-    module: Module, inputs: list[Array], outputs: list[Any], target: Target, sanitized: bool
+    module: Module,
+    inputs: list[Array],
+    outputs: list[Any],
+    target: Target,
+    sanitized: bool,
+    edit: str | None = None,
 ) -> Events:
+    if "main" not in program.function_names(module):
+        raise KernelError([Finding("signature", "The program must be TensorIR, and not Relax.")])
     module = program.specialize(module, inputs)
     params, cost = program.parameters(module), read_cost(module)
     refusal = (
@@ -75,10 +86,27 @@ def _examine(
     yield {"names": [param.name for param in params[count:]], "notes": list(cautions(module))[:3]}
     yield {"rounding": {"length": cost.reduction_length, "dtypes": cost.arithmetic}}
 
-    if target.ran_on == "cpu":
+    if edit:
+        compiled = load_edit(module, edit, target)
+        yield from _run(module, inputs, lambda arrays: compiled.bind(arrays)(), sanitized=False)
+    elif target.ran_on == "cpu":
         yield from _on_cpu(module, inputs, target, sanitized, cost.statements < limits.SHORT_RUN)
     else:
         yield from _on_gpu(module, inputs, target.ran_on == "cuda", sanitized)
+
+
+def load_edit(module: Module, edit: str, target: Target) -> c.Loaded | device.Compiled:
+    """`edit` is a library's path on the CPU, and the source for CUDA."""
+    if target.ran_on == "cuda":
+        return device.Compiled(module, edit)
+    return c.Loaded(edit, [param.scalar for param in program.parameters(module)])
+
+
+def try_edit(saved: str, given: list[Array], edit: str, on: str) -> Iterator[None]:
+    module = program.load(saved)
+    params = program.parameters(program.specialize(module, given))
+    load_edit(module, edit, Target(on)).bind(native.arguments(params, given))()
+    yield None
 
 
 def _stops(findings: Sequence[Finding]) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mlckit.checks import job, limits
+from mlckit.checks.model_job import RUNNING
 from mlckit.checks.trial import Trial
 from mlckit.launches import Launch
 from mlckit.report import BLOCK_KINDS, Finding, Report, in_order
@@ -39,6 +40,8 @@ class Judge:
     timeout: float = limits.TIMEOUT_SECONDS
     output_dtypes: bool = False  # whether the outputs must have the reference's dtypes
     may_call: Sequence[str] | None = None  # the outside functions that are allowed; None for all
+    is_model: bool = False
+    edit: str | None = None  # see `job.load_edit`
 
     def report(self, saved: str) -> Report:
         trial, findings = self.trial, []
@@ -51,6 +54,8 @@ class Judge:
             saved=saved,
             sanitized=self.sanitize,
             may_call=self.may_call,
+            is_model=self.is_model,
+            edit=self.edit,
             **request,
         )
         try:
@@ -71,9 +76,9 @@ class Judge:
             literal = wrong and facts.get("literal")
             if literal and not any(trial.compare(facts["names"], literal, **facts["rounding"])):
                 notes += ("Run as written, these loops are right. TVM's compiled code is not.",)
-        if findings and facts["stage"] == job.RUNNING:  # it may have written anywhere
+        if findings and facts["stage"] == RUNNING:  # it may have written anywhere
             worker.retire()
-        if not self.sanitize and self.target.ran_on != "sim":
+        if not self.sanitize and not self.edit and self.target.ran_on != "sim":
             notes += ("The sanitizer was off: memory accesses and races were not checked.",)
         launches = tuple(map(Launch.from_dict, facts.get("launches", ())))
         return Report(

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from mlckit.checks import limits
+from mlckit.checks.evidence import overrun
+from mlckit.checks.trial import random_arrays
 from mlckit.display import Displayed
 from mlckit.ir import program as programs
 from mlckit.ir.cost import read_cost
 from mlckit.ir.plain import Unsupported
 from mlckit.ir.program import Array, Module, Param, describe
+from mlckit.launches import Launch
 from mlckit.report import Finding, KernelError
 from mlckit.runtime import native
 from mlckit.runtime.targets import Target
@@ -55,10 +58,12 @@ def _require_fit(param: Param, array: Array) -> None:
 class Kernel(Displayed, ABC):
     """Call it with the inputs to get the outputs, or with every parameter to fill your own."""
 
+    launches: tuple[Launch, ...] = ()  # of the last call, on the simulator
+
     def __init__(self, module: Module, name: str, target: Target, sanitize: bool) -> None:
         self.name, self.module, self.sanitize = name, module, sanitize
         self.ran_on, self.note = target.ran_on, target.note
-        self.params = programs.parameters(module)
+        self.target, self.params = target, self.read_parameters()
         self.input_count = programs.count_inputs(self.params)
         self._known: dict[object, tuple[Param, ...]] = {}  # the calls that have been let through
 
@@ -67,12 +72,32 @@ class Kernel(Displayed, ABC):
         """The generated code."""
 
     @abstractmethod
+    def with_source(self, text: str) -> "Kernel":
+        """A kernel that runs `text`, an edited copy of `source()`. This one stays as it is."""
+
+    def read_parameters(self) -> tuple[Param, ...]:
+        return programs.parameters(self.module)
+
+    def sample_inputs(self, seed: int) -> list[Array]:
+        return random_arrays(
+            programs.sample_sizes(self.module, self.input_count), self.params, seed
+        )
+
+    def flops(self, arrays: list[Array]) -> float:
+        return read_cost(programs.specialize(self.module, arrays)).flops
+
     def inspect(self, module: Module, given: Sequence[Array]) -> Sequence[Finding]:
         """What a call would do wrong. `module` has the call's sizes."""
+        raise NotImplementedError
 
-    @abstractmethod
     def execute(self, arrays: list[Array], given: int) -> None:
         """Leaves the results in `arrays`, of which the first `given` came from the caller."""
+        raise NotImplementedError
+
+    def require_margins(self, arrays: list[Array]) -> None:
+        for param, array in zip(self.params, arrays, strict=True):
+            if native.overran(array):
+                raise KernelError([overrun(param.name, sanitized=False)])
 
     def timer(self, arrays: list[Array]) -> Timer:
         raise TypeError(f"A kernel on {self.ran_on} has counts, but no times.")

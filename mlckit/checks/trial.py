@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlckit.checks.evidence import wrong_result
-from mlckit.ir.program import Array
+from mlckit.ir.program import Array, Param
 from mlckit.report import Finding
 
 Reference = Callable[..., Any]
@@ -48,6 +48,13 @@ def random_array(shape: Sequence[int], dtype: str, rng: np.random.Generator) -> 
             edge = np.moveaxis(values, axis, 0)[-1]
             edge[...] = -abs(edge)
     return values.astype(dtype)
+
+
+def random_arrays(
+    shapes: Sequence[Sequence[int]], params: Sequence[Param], seed: int
+) -> list[Array]:
+    rng = np.random.default_rng(seed)
+    return [random_array(shape, p.dtype, rng) for shape, p in zip(shapes, params, strict=False)]
 
 
 def _is_float(array: Array) -> bool:

@@ -3,7 +3,7 @@
 A request has the answer's `id`, its `kind`, the `starter`'s fingerprint, and by kind the
 `arguments`, the saved `start` module, or the `inputs` and `outputs` arrays. A reply has one of:
 
-    module   the program, saved, with `te` and the schedule's `start` and `steps` where they apply
+    module   the program, saved, with what it `refused`, `te`, `trace`, `start` and `steps`
     arrays   a NumPy answer's results, with its `inputs` afterwards and its `element_reads`
     blank    why this counts as not attempted
     failure  a finding's kind and message
@@ -11,6 +11,7 @@ A request has the answer's `id`, its `kind`, the `starter`'s fingerprint, and by
 
 import inspect
 import textwrap
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -18,8 +19,9 @@ from typing import Any
 import numpy as np
 
 from mlckit.checks.check import saved_steps
-from mlckit.checks.errors.explain import reason
+from mlckit.checks.errors.explain import explain, reason
 from mlckit.grading.catalogue import Answer, fingerprint
+from mlckit.ir import models
 from mlckit.ir import program as programs
 from mlckit.ir.recording import Schedule
 from mlckit.ir.steps import read_steps
@@ -92,17 +94,21 @@ def _call(answer: Answer, *arguments: Any) -> Any:
     return answer(*arguments)
 
 
-def _hand_over(program: Any) -> Reply:
+def _hand_over(program: Any, request: Request) -> Reply:
     if program is None:
         raise _BadAnswer("returned None.\nEnd it with `return` and the program.")
+    insts = program.trace.insts if hasattr(program, "trace") and program.trace else ()
+    reply: Reply = {"trace": [str(inst.kind.name) for inst in insts]}
     try:
+        if request["model"]:
+            if (model := models.pick_model(programs.as_module(program), None)) is None:
+                raise ValueError("It should be a module with a Relax function called main.")
+            return reply | {"module": programs.save(model)}
         module, name = programs.pick_function(program, None)
     except (TypeError, ValueError) as error:
         raise _BadAnswer(f"did not return one program.\n{error}") from None
-    reply = {
-        "module": programs.save(programs.isolate(module, name)),
-        "te": programs.made_by_te(module),
-    }
+    reply["module"] = programs.save(programs.isolate(module, name))
+    reply["te"] = programs.made_by_te(module)
     if isinstance(program, Schedule):
         steps = saved_steps([step for step in read_steps(program) if step.func == name])
         reply["start"] = programs.save(programs.isolate(program.start, name))
@@ -111,20 +117,47 @@ def _hand_over(program: Any) -> Reply:
 
 
 def _program(answer: Answer, request: Request) -> Reply:
-    return _hand_over(_call(answer, *request["arguments"]))
+    reply = _hand_over(_call(answer, *request["arguments"]), request)
+    return reply | {"refused": [_refuses(answer, bad) for bad in request["refuses"]]}
+
+
+def _refuses(answer: Answer, arguments: list[Any]) -> bool:
+    """In words of its own: an error from deep inside TVM does not count."""
+    try:
+        answer(*arguments)
+    except (ValueError, AssertionError) as error:
+        return bool(str(error)) and explain(error) is None
+    except Exception:
+        return False
+    return False
 
 
 def _module(answer: Answer, request: Request) -> Reply:
-    return _hand_over(_call(answer, programs.load(request["start"])))
+    if network := request.get("network"):
+        arguments = [torch_model(network["layers"]), tuple(network["input_shape"])]
+    else:
+        arguments = [programs.load(request["start"])]
+    return _hand_over(_call(answer, *arguments), request)
+
+
+def torch_model(layers: Sequence[Any]) -> Any:
+    try:
+        import torch
+    except ImportError as error:
+        raise ImportError('This exercise needs PyTorch: pip install "mlckit[torch]"') from error
+    modules = []
+    for kind, arguments, weights in layers:
+        modules.append(getattr(torch.nn, kind)(**arguments))
+        modules[-1].load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+    return torch.nn.Sequential(*modules).eval()
 
 
 def _schedule(answer: Answer, request: Request) -> Reply:
     sch = Schedule(programs.load(request["start"]))
     _call(answer, sch)
-    reply = _hand_over(sch)
-    if not reply["steps"]:
+    if not read_steps(sch):
         return {"blank": "No steps yet. Apply primitives to the `sch` that the function is given."}
-    return reply
+    return _hand_over(sch, request)
 
 
 class _Counted(np.ndarray[Any, Any]):

@@ -1,18 +1,21 @@
 """The grader's side of one case: the request to send, and the verdict on the reply."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from mlckit.checks.check import random_inputs
 from mlckit.checks.evidence import unwritten_output
 from mlckit.checks.judge import Judge, SavedStep
-from mlckit.checks.trial import Trial, count_inputs, random_array
+from mlckit.checks.trial import Trial, count_inputs, random_array, random_arrays
 from mlckit.grading.answers import Reply, Request
 from mlckit.grading.catalogue import Source
-from mlckit.grading.spec import Case
+from mlckit.grading.spec import Case, Network
+from mlckit.ir import models
 from mlckit.ir import program as programs
 from mlckit.ir.program import Array, Param, describe
 from mlckit.report import Finding, Report
@@ -46,21 +49,32 @@ def questions(source: Source, seed: int) -> list[Question]:
 def _question(source: Source, case: Case, seed: int, hidden: bool) -> Question:
     spec = source.spec
     request: Request = {"id": source.id, "kind": spec.kind, "starter": source.starter_fingerprint}
-    if spec.start is not None:
-        module = programs.isolate(*programs.pick_function(spec.start(**case), None))
-        count = count_inputs(spec.reference) or programs.count_inputs(programs.parameters(module))
-        inputs = random_inputs(module, count, seed)
-        request["start"] = programs.save(module)
+    start, rng = spec.start(**case) if spec.start else None, np.random.default_rng(seed)
+    reference, is_model = spec.reference, spec.model
+    if inspect.isfunction(reference) and "case" in inspect.getfullargspec(reference).kwonlyargs:
+        reference = partial(reference, case=case)
+    if isinstance(start, Network):
+        inputs, is_model = [random_array(start.input_shape, spec.dtype, rng)], True
+        request["network"] = vars(start)
+    elif start is not None and (model := models.pick_model(start, None)) is not None:
+        inputs = random_arrays(models.sample_sizes(model), models.parameters(model), seed)
+        request["start"], is_model = programs.save(model), True
+    elif start is not None:
+        module = programs.isolate(*programs.pick_function(start, None))
+        count = count_inputs(reference) or programs.count_inputs(programs.parameters(module))
+        inputs, request["start"] = random_inputs(module, count, seed), programs.save(module)
     else:
         assert spec.inputs is not None
-        rng = np.random.default_rng(seed)
         inputs = [random_array(shape, spec.dtype, rng) for shape in spec.inputs(**case)]
-    trial = Trial.drawn(spec.reference, inputs)
+    trial, request["model"] = Trial.drawn(reference, inputs), is_model
     if spec.kind == "numpy":
         blanks = [native.poisoned(Param("", a.shape, a.dtype.name)) for a in trial.expected]
         request |= {"inputs": trial.inputs, "outputs": blanks}
     elif spec.kind == "program":
         request["arguments"] = list(case.values())
+        request["refuses"] = (
+            [list(bad.values()) for bad in spec.refuses] if case is spec.cases[0] else []
+        )
     return Question(source, case, trial, request, hidden)
 
 
@@ -83,7 +97,15 @@ def report_on(question: Question, reply: Reply, target: Target, timeout: float) 
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         return Report((_UNREADABLE,), target.ran_on)
     on_device, allows = target.ran_on == "cuda", question.source.spec.allows
-    judge = Judge(question.trial, target, not on_device, timeout, True, list(allows))
+    judge = Judge(
+        question.trial,
+        target,
+        not on_device,
+        timeout,
+        True,
+        list(allows),
+        question.request["model"],
+    )
     # By the time that an answer reaches a real GPU, the simulator has tested its accesses.
     # The driver could not work in the sandbox.
     with worker.confined(None) if on_device else nullcontext():

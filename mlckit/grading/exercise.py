@@ -13,10 +13,11 @@ from typing import Any
 from mlckit.checks.limits import TIMEOUT_SECONDS
 from mlckit.display import Displayed
 from mlckit.grading import progress
-from mlckit.grading.answers import Reply, Request, ask, timed_out
+from mlckit.grading.answers import Reply, Request, ask, timed_out, torch_model
 from mlckit.grading.cases import questions
 from mlckit.grading.catalogue import Answer, ExerciseError, Source, find
 from mlckit.grading.rubric import Grade, Venue, grade
+from mlckit.grading.spec import Network
 
 _hints_shown: Counter[Path] = Counter()  # kept here so that a fresh `mk.exercise(...)` carries on
 
@@ -72,7 +73,12 @@ class Exercise(Displayed):
         spec = self.source.spec
         if spec.start is None:
             raise AttributeError(f"{self.id} has no starting program: the answer makes its own.")
-        return spec.start(**spec.cases[0])
+        start = spec.start(**spec.cases[0])
+        return (
+            (torch_model(start.layers), tuple(start.input_shape))
+            if isinstance(start, Network)
+            else start
+        )
 
 
 def exercise(id: str, source: str | Path | None = None) -> Exercise:

@@ -139,6 +139,31 @@ def grade(
         score = spec.declaration_points * declared / count
         parts.append(Part("Axes declared correctly", met, score, spec.declaration_points))
 
+    if spec.refuses:
+        said = replies[0].get("refused")
+        accepted = [
+            bad
+            for n, bad in enumerate(spec.refuses)
+            if not isinstance(said, list) or said[n : n + 1] != [True]
+        ]
+        met = right == count and not accepted if right else None
+        parts.append(
+            Part(
+                "Refuses what it cannot compute",
+                met,
+                spec.refusal_points * bool(met),
+                spec.refusal_points,
+            )
+        )
+        if accepted and right:
+            sizes = ", ".join(f"{name}={value}" for name, value in accepted[0].items())
+            told.shown.append(
+                Finding(
+                    "requirement",
+                    f"{source.id} should refuse {sizes}.\nRaise a ValueError that names the cause.",
+                )
+            )
+
     verdicts = [
         (question, list(complaints(question, reply, report)))
         for (question, reply), report, part in zip(pairs, reports, parts, strict=False)

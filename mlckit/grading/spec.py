@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from mlckit.ir.program import Program
+from mlckit.ir.graph import Graph, Model
+from mlckit.ir.program import Array, Program
 from mlckit.ir.records import Nest
 from mlckit.launches import Counters, Launch
 
@@ -19,10 +20,23 @@ class Work:
     """What an answer produced for one case, as a requirement sees it."""
 
     case: Case
-    nest: Nest  # has no rows for a NumPy answer
+    nest: Nest  # has no rows for a NumPy answer or a model
     made_by_te: bool = False
     element_reads: int = 0  # single elements that a NumPy answer read from its inputs
     launches: tuple[Launch, ...] = ()  # of a GPU answer, on the simulator
+    model: Model | None = None  # of an answer that is a Relax model
+    trace: tuple[str, ...] = ()  # a Schedule's instructions, such as "Split"
+
+    @property
+    def graph(self) -> Graph:
+        if self.model is None:
+            raise LookupError("The answer is not a model.")
+        return self.model.graph
+
+    @property
+    def nests(self) -> dict[str, Nest]:
+        """By function."""
+        return self.model.nests if self.model else {"main": self.nest}
 
     @property
     def counters(self) -> Counters:
@@ -39,6 +53,16 @@ class Requirement:
     title: str
     points: int
     test: Callable[[Work], str | None]
+
+
+@dataclass(frozen=True)
+class Network:
+    """A `start` that an answer gets as a `torch.nn.Sequential`, along with the input's shape."""
+
+    input_shape: Sequence[int]
+    layers: Sequence[
+        tuple[str, Mapping[str, Any], Mapping[str, Array]]
+    ]  # class, arguments, weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +83,10 @@ class Spec:
     declaration_points: int = 0
     requirements: Sequence[Requirement] = ()
     allows: Sequence[str] = ()  # "mk.ops", "mk.recipes", and outside functions to call, by name
+    model: bool = False  # whether a `program` answer returns a Relax model
+    refuses: Sequence[Case] = ()  # cases at which a `program` answer must raise ValueError
+    refusal_points: int = 0
+    needs: Sequence[str] = ()  # extras, such as "torch"
 
     def __post_init__(self) -> None:
         if self.format != FORMAT:
@@ -68,6 +96,10 @@ class Spec:
         needed = "start" if self.kind in ("schedule", "module") else "inputs"
         if getattr(self, needed) is None:
             raise ValueError(f"A {self.kind} exercise needs {needed}=.")
+        if bool(self.refuses) != bool(self.refusal_points) or (
+            self.refuses and self.kind != "program"
+        ):
+            raise ValueError("refuses= and refusal_points= go together, in a program exercise.")
         if isinstance(self.allows, str):
             raise ValueError(f"allows= takes a list of names, such as [{self.allows!r}].")
         if not self.cases or self.points <= 0:
@@ -76,4 +108,4 @@ class Spec:
     @property
     def points(self) -> int:
         required = sum(requirement.points for requirement in self.requirements)
-        return self.value_points + self.declaration_points + required
+        return self.value_points + self.declaration_points + self.refusal_points + required

@@ -3,7 +3,7 @@
 import re
 
 import tvm
-from tvm import s_tir, tirx
+from tvm import relax, s_tir, tirx
 
 from mlckit.ir.nodes import Node, find, op_name
 from mlckit.ir.program import Module, function_names
@@ -12,9 +12,15 @@ _LEAVES = re.compile(r"call|extern|packed|llvm|asm|TVMBackend|tvm_struct")
 _IMPORTS_CODE = re.compile(r"import_|external_mods|c_source")
 
 
-def outside_calls(module: Module) -> set[str]:
+def outside_calls(module: Module, graphs_only: bool = False) -> set[str]:
     """The names of the functions called, or where a call has no name, of the construct."""
-    names, keys = set(), list(map(str, module.attrs.keys()))
+    graphs = [f for _, f in module.functions_items() if not isinstance(f, tirx.PrimFunc)]
+    names = {str(extern.global_symbol) for extern in find(graphs, relax.ExternFunc)}
+    names -= set(function_names(module))
+    if graphs_only:
+        return names
+    names |= {op_name(call) for call in find(graphs, tvm.ir.Call)} & {"call_py_func", "print"}
+    keys = list(map(str, module.attrs.keys()))
     for func in (module[name] for name in function_names(module)):
         names |= {_callee(call) for call in find(func, tvm.ir.Call) if _leaves(module, call)}
         keys += map(str, func.attrs.keys())

@@ -1,6 +1,7 @@
 """Takes a program through TVM's own pipeline, as far as its kernels or a GPU's source."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,12 +9,19 @@ import tvm
 from tvm import tirx
 
 from mlckit.ir.nodes import Node
-from mlckit.ir.program import Module
+from mlckit.ir.program import Module, parameters
 
 MAX_THREADS = 1024
 MAX_SHARED_BYTES = 48 * 1024
 OLDEST_ARCH = "sm_75"  # that CUDA 13 compiles for
 LANGUAGES = ("cuda", "metal", "webgpu", "opencl")
+C_FUNCTION = "kernel"
+_C_PREAMBLE = """\
+#include <math.h>
+#include <stdalign.h>
+#include <stdbool.h>
+#include <stdint.h>
+"""
 
 
 def gpu_target(language: str = "cuda", arch: str = OLDEST_ARCH) -> Node:
@@ -38,9 +46,9 @@ def lower(module: Module, language: str = "cuda", readable: bool = False) -> Mod
                 caught.append(module)
             return not caught
 
-    config = {"tirx.disable_cse_tir": readable}
+    config = {"tirx.disable_cse_tir": readable, "tirx.disable_vectorize": language == "c"}
     with tvm.transform.PassContext(config=config, instruments=[Catch()]):
-        on_cpu = language == "llvm"
+        on_cpu = language in ("llvm", "c")
         target = tvm.target.Target("llvm", host="llvm") if on_cpu else gpu_target(language)
         bound = tirx.transform.BindTarget(target)(module)
         tirx.get_tir_pipeline("s_tir")[0](bound)
@@ -56,6 +64,34 @@ def device_source(lowered: Module, language: str = "cuda") -> str:
     with _source_only():
         build = tvm.get_global_func(f"target.build.{language}")
         return str(build(kernels, gpu_target(language)).inspect_source(""))
+
+
+def c_source(module: Module) -> str:
+    """One plain C function, without TVM's calling convention. Every loop in it is serial."""
+    params = parameters(module)
+    if any(isinstance(size, str) for param in params for size in param.shape):
+        raise ValueError("Only a program with fixed shapes can be written as C.")
+    lowered, target = lower(module, "c", readable=True), tvm.target.Target("c")
+    if len(lowered.functions) > 1:
+        raise ValueError("Only a program that calls no other function can be written as C.")
+    func, pointers, views = lowered["main"], [], []
+    for param in func.params:
+        if tirx.is_buffer_var(param):
+            element = tvm.ir.PrimType(str(param.dtype))
+            pointers.append(tirx.Var(param.name, tvm.ir.PointerType(element, "global")))
+            views.append(tirx.DeclBuffer(param, data=pointers[-1]))
+        else:
+            pointers.append(param)
+    kernel = tirx.PrimFunc(pointers, tirx.SeqStmt([*views, func.body]), func.ret_type)
+    kernel = kernel.with_attr({"global_symbol": C_FUNCTION, "target": target})
+    plain = tirx.transform.LowerIntrin()(tvm.IRModule({C_FUNCTION: kernel}))
+    text = str(tvm.get_global_func("target.build.c")(plain, target).inspect_source(""))
+    body = text[text.rindex("TVM_DLL ") + len("TVM_DLL ") :].strip()
+    # A large scratch buffer would overflow the stack.
+    body = re.sub(
+        r"^(\s*)((?:alignas\(\d+\) )?\w+ \w+\[\d{4,}\];)", r"\1static \2", body, flags=re.M
+    )
+    return f"{_C_PREAMBLE}\n{body}\n"
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tvm
 from numpy.typing import NDArray
-from tvm import s_tir, te, tirx
+from tvm import relax, s_tir, te, tirx
 from tvm_ffi.serialization import from_json_graph_str
 
 from mlckit.ir.nodes import Node, constant, find, key, loads, substitute, views, walk
@@ -25,7 +25,7 @@ def as_module(program: Program) -> Module:
         return program.mod
     if isinstance(program, tvm.IRModule):
         return program
-    if isinstance(program, tirx.PrimFunc):
+    if isinstance(program, tirx.PrimFunc | relax.Function):
         return tvm.IRModule({"main": program})
     if isinstance(program, list | tuple) and any(isinstance(t, te.Tensor) for t in program):
         return tvm.IRModule({"main": te.create_prim_func(list(program))})
@@ -41,7 +41,9 @@ def as_module(program: Program) -> Module:
 
 
 def is_program(value: object) -> bool:
-    return isinstance(value, s_tir.Schedule | tvm.IRModule | tirx.PrimFunc | list | tuple)
+    return isinstance(
+        value, s_tir.Schedule | tvm.IRModule | tirx.PrimFunc | relax.Function | list | tuple
+    )
 
 
 def function_names(module: Module) -> list[str]:
@@ -57,7 +59,8 @@ def pick_function(program: Program, func: str | None) -> tuple[Module, str]:
     if func is None and isinstance(program, s_tir.Schedule) and program.func_working_on is not None:
         func = str(program.func_working_on.name_hint)
     if not names:
-        raise ValueError("This module has no TensorIR function (@T.prim_func).")
+        advice = " LegalizeOps makes one for each operator." * bool(len(module.functions))
+        raise ValueError(f"This module has no TensorIR function (@T.prim_func).{advice}")
     if func is None and (len(names) == 1 or "main" in names):
         func = "main" if "main" in names else names[0]
     if func not in names:

@@ -13,7 +13,10 @@ from mlckit.checks.errors.explain import explain
 from mlckit.checks.threads import threads
 from mlckit.grading.exercise import exercise
 from mlckit.grading.progress import progress
-from mlckit.ir.program import Program, as_module, pick_function
+from mlckit.ir.graph import Model, read_model
+from mlckit.ir.models import graph_names
+from mlckit.ir.passes import passes
+from mlckit.ir.program import Program, as_module, function_names, pick_function
 from mlckit.ir.recording import Schedule
 from mlckit.ir.records import Listing
 from mlckit.ir.steps import Steps, current_listing, listing, read_steps
@@ -32,6 +35,7 @@ __all__ = [
     "explain",
     "explain_errors",
     "explore",
+    "passes",
     "playground",
     "progress",
     "schedule",
@@ -41,8 +45,15 @@ __all__ = [
 ]
 
 
-def show(program: Program, *, func: str | None = None) -> Listing:
-    """A program's loop nest. `func` picks one function of a module."""
+def show(program: Program, *, func: str | None = None) -> Listing | Model:
+    """A program's loop nest, or a model's graph. `func` picks one function of a module."""
+    module = as_module(program)
+    working = getattr(program, "func_working_on", None) is not None and func is None
+    if graph_names(module) and func not in function_names(module) and not working:
+        if func not in (None, *graph_names(module)):
+            choices = ", ".join(map(repr, graph_names(module) + function_names(module)))
+            raise ValueError(f"This module has no function {func!r}. It has: {choices}.")
+        return read_model(module, func or "main")
     return (
         current_listing(program, func) if isinstance(program, Schedule) else listing(program, func)
     )

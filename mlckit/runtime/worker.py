@@ -20,6 +20,7 @@ from mlckit.runtime.sandbox.watch import INTERVAL_SECONDS, Watch, scratch_folder
 CAN_FORK = hasattr(os, "fork")
 
 _rules: ContextVar[Rules | None] = ContextVar("rules", default=None)
+_here = ContextVar("here", default=False)
 _kept: ContextVar[list["_Child"] | None] = ContextVar("kept", default=None)
 
 
@@ -63,6 +64,16 @@ def one_process() -> Iterator[None]:
         _kept.reset(token)
 
 
+@contextlib.contextmanager
+def in_this_process() -> Iterator[None]:
+    """For a job that needs something which only the caller has. Nothing guards the caller."""
+    token = _here.set(True)
+    try:
+        yield
+    finally:
+        _here.reset(token)
+
+
 def retire() -> None:
     """End the shared process, if a job may have damaged it."""
     while kept := _kept.get():
@@ -76,7 +87,7 @@ def stream(
 
     The job is a top-level generator function. Arguments and values are JSON types and arrays.
     """
-    if inside.active is not None:  # an answer that checks itself: no new process can start here
+    if _here.get() or inside.active is not None:  # no process can start inside the sandbox
         yield from job(**arguments)
         return
     kept, rules, reusable = _kept.get(), _rules.get(), False

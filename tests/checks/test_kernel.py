@@ -55,7 +55,7 @@ def test_a_wrong_argument_is_named(matmul, arguments, error, message):
 
 
 def test_it_compiles_for_this_processor(matmul):
-    assert f'"target-cpu"="{tvm.target.codegen.llvm_get_system_cpu()}"' in matmul.source()
+    assert f'"target-cpu"="{tvm.target.codegen.llvm_get_system_cpu()}"' in matmul.source("llvm")
     assert ".text" in matmul.source("asm")
 
 

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from pathlib import PurePosixPath
 from typing import Any
 
-from mlckit.checks.nests import nest_of
+from mlckit.checks.structure import structure_of
 from mlckit.classroom.intake import needs, statements
 from mlckit.classroom.intake.archives import Unreadable
 from mlckit.classroom.intake.cells import Cell, imported_modules, is_code, read_cells
@@ -21,6 +21,8 @@ from mlckit.grading.rubric import Grade, Venue, grade, missing
 from mlckit.runtime import worker
 from mlckit.runtime.sandbox import inside
 from mlckit.runtime.sandbox.rules import Rules
+
+_MAX_PICTURE = 200_000  # characters of its data
 
 Exchange = tuple[list[Question], list[Reply]]  # the cases of one exercise
 Record = dict[str, Any]  # JSON: `problem`, `notes`, and an `Answer` for each of the `exercises`
@@ -37,7 +39,7 @@ class Files:
 class Answer:
     grade: Grade
     file: str = ""  # empty where the student has no such function
-    nest: list[Any] | None = None  # of its program, in the case called `shown`
+    structure: dict[str, Any] | None = None  # of its program, in the case called `shown`
     shown: str = ""
     protections: Sequence[str] = ()
 
@@ -182,12 +184,12 @@ def _replies(
 
 def _picture(
     group: list[Question], replies: list[Reply], result: Grade, settings: Settings
-) -> tuple[list[Any] | None, str]:
-    """The loop nest in the first case that went wrong, or else in the first case."""
+) -> tuple[dict[str, Any] | None, str]:
+    """The program in the first case that went wrong, or else in the first case."""
     cases = zip(group, replies, result.parts, strict=False)
     drawable = [(q, reply, part) for q, reply, part in cases if not q.hidden and "module" in reply]
     if not drawable:
         return None, ""
     question, reply, _ = min(drawable, key=lambda case: bool(case[2].met))
-    nest = nest_of(str(reply["module"]), settings.timeout)
-    return (nest.as_data() if nest and len(nest.rows) <= 300 else None), question.label
+    structure = structure_of(str(reply["module"]), settings.timeout)
+    return (structure if len(str(structure)) < _MAX_PICTURE else None), question.label

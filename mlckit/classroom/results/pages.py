@@ -5,11 +5,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from markupsafe import Markup
+
+from mlckit.checks.structure import as_model
 from mlckit.classroom.marking.submission import Record
 from mlckit.classroom.results.result import TOTAL, Result, protections_of
 from mlckit.grading.rubric import Grade, tidy
-from mlckit.ir.records import Nest
 from mlckit.views.exercises import grade_parts
+from mlckit.views.graphs import graph_html
 from mlckit.views.nest import nest_html
 from mlckit.views.page import render
 
@@ -22,8 +25,13 @@ def feedback(result: Result, record: Record) -> str:
     sections = []
     for grade in result.grades:
         answer = record["exercises"].get(grade.id, {})
-        nest = answer.get("nest") and nest_html(Nest.from_data("main", answer["nest"]))
-        facts = {"nest": nest, "file": answer.get("file"), "shown": answer.get("shown")}
+        model = answer.get("structure") and as_model(answer["structure"])
+        picture = model and (
+            graph_html(model.graph)
+            if model.graphs
+            else Markup().join(map(nest_html, model.nests.values()))
+        )
+        facts = {"picture": picture, "file": answer.get("file"), "shown": answer.get("shown")}
         sections.append(grade_parts(grade) | facts)
     return render("feedback.html", result=result, sections=sections, notes=list(remarks(result)))
 

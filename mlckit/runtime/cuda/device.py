@@ -37,26 +37,35 @@ def load_runtime() -> None:
         raise Unavailable("TVM's CUDA runtime does not load", str(error)) from error
 
 
+@contextmanager
+def compiling_with_nvrtc(edited: str | None = None) -> Iterator[None]:
+    """TVM's own hook looks for the headers of an installed toolkit."""
+    arch = find_device().arch
+    load_runtime()
+    stock = tvm.get_global_func(_COMPILER_HOOK, allow_missing=True)
+
+    def hook(source: str) -> bytearray:
+        return bytearray(compile_cubin(edited or source, arch).data)
+
+    tvm_ffi.register_global_func(_COMPILER_HOOK, hook, override=True)
+    try:
+        yield
+    finally:
+        if stock is not None:
+            tvm_ffi.register_global_func(_COMPILER_HOOK, stock, override=True)
+
+
 class Compiled:
-    """A module's `main`, for the first GPU."""
+    """A module's `main`, for the first GPU. `edited` replaces the CUDA that TVM generates."""
 
-    def __init__(self, module: Module) -> None:
-        arch = find_device().arch
-        load_runtime()
-        # TVM's own hook looks for the headers of an installed toolkit.
-        stock = tvm.get_global_func(_COMPILER_HOOK, allow_missing=True)
-
-        def hook(source: str) -> bytearray:
-            return bytearray(compile_cubin(source, arch).data)
-
-        tvm_ffi.register_global_func(_COMPILER_HOOK, hook, override=True)
-        try:
-            self.library = tvm.tirx.build(module, gpu_target("cuda", arch))
-        finally:
-            if stock is not None:
-                tvm_ffi.register_global_func(_COMPILER_HOOK, stock, override=True)
+    def __init__(self, module: Module, edited: str | None = None) -> None:
+        with compiling_with_nvrtc(edited):
+            self.library = tvm.tirx.build(module, gpu_target("cuda", find_device().arch))
         self.device = tvm.cuda(0)
         self._scalars = [not tvm.tirx.is_buffer_var(param) for param in module["main"].params]
+
+    def bind(self, arrays: Sequence[Array]) -> Callable[[], object]:
+        return lambda: self.run(arrays)
 
     def run(self, arrays: Sequence[Array]) -> None:
         """Copies the arrays to the device, runs, and copies them back."""
