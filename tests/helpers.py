@@ -17,6 +17,18 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def require(*packages):
+    for package in packages:
+        if not importlib.util.find_spec(package):
+            unavailable(f"{package} is not installed.")
+
+
+def by_chapter(value, chapter, name):
+    """A parameter that is in the quick set only for the first chapters, and for GPUs."""
+    quick = chapter.split("_")[0] in ("01", "02", "06", "week1")
+    return pytest.param(value, id=name, marks=[] if quick else [pytest.mark.slow])
+
+
 def kinds(report):
     return [finding.kind for finding in report.findings]
 

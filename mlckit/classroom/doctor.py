@@ -82,6 +82,36 @@ _CUDA = """report = mk.check(sch, lambda a: 2 * a, "cuda")
     assert report, " ".join(repr(report).split())
     print("ran on {0.name} ({0.arch})".format(driver.find_device()))"""
 
+_EXTRA = """
+import sys
+try:
+    import {0}
+except ImportError:
+    print("not installed, and lesson {2} needs it")
+    print(f'In the folder of the kit: {{sys.executable}} -m pip install ".[{1}]"')
+    raise SystemExit(3)
+print("{0}", {0}.__version__)
+"""
+_COMPILER = """
+import pathlib
+from mlckit.runtime import c
+try:
+    c.Loaded(c.compile_library("void kernel(void) {}", pathlib.Path.cwd()), []).bind([])()
+except (c.NoCompiler, ValueError):
+    print("none works, and kernel.with_source needs one", "Install gcc or clang.", sep="\\n")
+    raise SystemExit(3)
+print("builds edited code")
+"""
+_SANDBOX = """
+from mlckit.classroom.marking.submission import protections
+from mlckit.runtime.sandbox.rules import PROTECTIONS
+if lacking := [name for name in PROTECTIONS if name not in protections()]:
+    print("grading here does not protect:", ", ".join(lacking))
+    print("Only instructors need this. It takes Linux 5.13 with Landlock, and libseccomp2.")
+    raise SystemExit(3)
+print("grading has every protection")
+"""
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -111,6 +141,10 @@ def diagnose() -> Iterator[Diagnosis]:
         yield (diagnosis := _probe(name, code, mend))
         if not diagnosis.ok:
             return
+    yield _probe("Tuning", _EXTRA.format("xgboost", "tune", 4), _REINSTALL)
+    yield _probe("PyTorch", _EXTRA.format("torch", "torch", 5), _REINSTALL)
+    yield _probe("C compiler", _COMPILER, _REINSTALL)
+    yield _probe("Sandbox", _SANDBOX, _REINSTALL)
     yield _probe("NVRTC", _PROGRAM + _BOUND + _OPTIONAL.format(_NVRTC), INSTALL)
     yield diagnose_cuda()
 

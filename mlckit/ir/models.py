@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax, tirx, topi
 from tvm.s_tir import dlight
 
 from mlckit.ir.lowering import gpu_target
@@ -91,7 +91,7 @@ def sample_sizes(model: Module) -> list[tuple[int, ...]]:
 
 def legalized(model: Module, for_gpu: bool) -> Module:
     """With a kernel for each operator. On a GPU, dlight schedules those, as in `tvm.compile`."""
-    result = relax.transform.LegalizeOps()(model).clone()
+    result = relax.transform.LegalizeOps({"relax.ewise_fma": _multiply_add})(model).clone()
     made = set(function_names(result)) - set(function_names(model))
     if for_gpu and made:
         rules = (dlight.gpu.Matmul, dlight.gpu.GEMV, dlight.gpu.Reduction)
@@ -102,6 +102,13 @@ def legalized(model: Module, for_gpu: bool) -> Module:
         for name in made:
             result.update_func(result.get_global_var(name), kernels[name])
     return result
+
+
+def _multiply_add(builder: Node, call: Node) -> Node:
+    """TVM has this operator, but no loops for it."""
+    return builder.call_te(
+        lambda a, b, c: topi.add(topi.multiply(a, b), c), *call.args, primfunc_name_hint="ewise_fma"
+    )
 
 
 def callee_of(call: Node, module: Module) -> str | None:

@@ -63,4 +63,4 @@ class Context:
         return any(is_tvm(self.names.meaning(call.func)) for call in calls)
 
     def uses_tvm(self) -> bool:
-        return any(is_tvm(self.names.meanings.get(name, "")) for name in self.names.bound)
+        return any(is_tvm(self.names.meanings.get(name, "")) for name in self.names.meanings)

@@ -14,9 +14,9 @@ T, R, RELAX = "tvm.script.tirx", "tvm.script.relax", "tvm.relax"
 _BLOCKS = (f"{T}.sblock", f"{T}.sblock_alloc_buffer")
 _CALL_TIR = (f"{R}.call_tir", f"{RELAX}.call_tir", f"{RELAX}.op.call_tir")
 _CALL_PACKED = tuple(path.replace("call_tir", "call_dps_packed") for path in _CALL_TIR)
-_TARGET = re.compile(
-    r"(llvm|c|cuda|nvptx|rocm|opencl|metal|vulkan|webgpu)((?: +--?[\w-]+(?:=\S+)?)+) *"
-)
+_KINDS = "llvm|c|cuda|nvptx|rocm|opencl|metal|vulkan|webgpu"
+_TARGET = re.compile(rf"({_KINDS})((?: +--?[\w-]+(?:=\S+| \w\S*)?)+) *")
+_BY_HAND = 'TVM no longer reads options from a string. Write Target({"kind": ..., "option": ...}).'
 _LIST_OPTIONS = ("mattr", "libs", "keys")
 _SCALARS = re.compile(r"(u?int|float)(8|16|32|64)|handle")
 _ON_THE_MODULE = ("time_evaluator", "imported_modules", "imports", "get_source", "inspect_source")
@@ -121,6 +121,10 @@ def typed_var(at: Context, node: ast.Call, row: Rename) -> None:
 
 @_rule(ast.Constant)
 def target_string(at: Context, node: ast.Constant, row: Rename) -> None:
+    if at.parents and isinstance(at.parents[-1], ast.JoinedStr):
+        if re.match(rf"({_KINDS}) +-", str(node.value)) and at.uses_tvm():
+            at.leave(at.parents[-1].lineno, row, _BY_HAND, at.source.text(at.parents[-1]))
+        return
     if not _is_text(node) or not (found := _TARGET.fullmatch(str(node.value))) or not at.parents:
         return
     parent = at.parents[-1]
@@ -128,17 +132,32 @@ def target_string(at: Context, node: ast.Constant, row: Rename) -> None:
     targets = [*getattr(parent, "targets", ()), getattr(parent, "target", None)]
     names = [getattr(parent, "arg", "") or "", *("".join(chain(t)[-1:]) for t in targets if t)]
     if isinstance(parent, ast.arguments):
-        names += [argument.arg for argument in (*parent.args, *parent.kwonlyargs)]
+        defaults = zip(reversed(parent.args), reversed(parent.defaults), strict=False)
+        pairs = (*defaults, *zip(parent.kwonlyargs, parent.kw_defaults, strict=True))
+        names += [argument.arg for argument, default in pairs if default is node]
     to_tvm = isinstance(call, ast.Call) and is_tvm(at.names.meaning(call.func))
     if not to_tvm and not (re.search("target|tgt", " ".join(names), re.I) and at.uses_tvm()):
         return
+    if not to_tvm and _used_as_text(at, names):
+        at.leave(node.lineno, row, _BY_HAND, at.source.text(node))
+        return
     config: dict[str, object] = {"kind": found[1]}
-    for name, _, value in (option.lstrip("-").partition("=") for option in found[2].split()):
+    for name, value in re.findall(r" --?([\w-]+)(?:[= ](?![- ])(\S+))?", found[2]):
         listed = value.split(",") if name in _LIST_OPTIONS else value
         config[name] = int(value) if value.isdecimal() else listed or True
     text = json.dumps(config).replace(": true", ": True")
     inside_one = isinstance(call, ast.Call) and at.path(call.func) == "tvm.target.Target"
     at.replace(node, text if inside_one else f"{at.spell('tvm.target.Target')}({text})", row)
+
+
+def _used_as_text(at: Context, names: list[str]) -> bool:
+    for node in at.source.nodes:
+        is_device = isinstance(node, ast.Call) and at.path(node.func) == "tvm.device"
+        if is_device or isinstance(node, ast.BinOp | ast.Compare | ast.Attribute | ast.Subscript):
+            parts = ast.iter_child_nodes(node)
+            if any(isinstance(part, ast.Name) and part.id in names for part in parts):
+                return True
+    return False
 
 
 @_rule(ast.Name)

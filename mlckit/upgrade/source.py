@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mlckit.upgrade.table import Rename
 
-_MAGIC = re.compile(r"([ \t]*)(?:[\w, ]+= *)?[%!?].*|([ \t]*)[\w.*]+\?\??\s*", re.DOTALL)
+_MAGIC = re.compile(r"([ \t]*)(?:\w[\w, ]*= *)?[%!?].*|([ \t]*)[\w.*]+\?\??\s*", re.DOTALL)
 _PYTHON_CELL = re.compile(r"\s*%%(?:time|timeit|capture|prun|python3?|(?:write)?file .*\.py)\b.*")
 _MAX_MAGICS = 500
 _FILE = "<upgrade>"
@@ -35,6 +35,7 @@ class Source:
         self.magics: dict[int, str] = {}  # by line
         self.indent = ""  # of a fragment that is indented as a whole
         self.tree = self._parse(code)
+        self.nodes = list(ast.walk(self.tree))
 
     def _parse(self, code: str) -> ast.Module:
         """Python itself says which lines are magics, so a `%` in a string or a sum stays."""

@@ -6,13 +6,24 @@ from itertools import groupby
 
 from mlckit.upgrade import forms
 from mlckit.upgrade.context import Context
-from mlckit.upgrade.names import CUSTOMARY, FOREIGN, OURS, UNKNOWN, Function, chain, imports, is_tvm
+from mlckit.upgrade.names import (
+    CUSTOMARY,
+    EXECUTABLE,
+    FOREIGN,
+    OURS,
+    UNKNOWN,
+    Function,
+    chain,
+    imports,
+    is_tvm,
+)
 from mlckit.upgrade.table import Rename, removed, renamed, rows
 
 _MEMBERS, _KEYWORDS, _KEYS, _GONE = rows("member"), rows("keyword"), rows("key"), rows("gone")
 _TAKES_KEYS = re.compile(r"(func|s?block|with|without)_attrs?|(un)?annotate|PassContext")
 _SCHEDULE_METHODS = ("get_loops", "split", "reorder", "fuse", "compute_inline", "vectorize", "bind")
 _SCHEDULE_NAME = re.compile(r"(\w+_)?(sch|sched|schedule)(_\w+|\d*)")
+_LIBRARY = re.compile(r"\b(imported_modules|imports|(rt_|dev_)?(lib|mod))\b")
 _COMMON_ELSEWHERE = ("asnumpy", "shape_", "checked_type", "get_source")
 _SCOPES = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -57,6 +68,9 @@ class Walker(Context):
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             meaning = names.meaning(node.value)
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            branches = any(isinstance(parent, ast.If | ast.Try) for parent in self.parents)
+            if branches and meaning == EXECUTABLE and OURS in map(names.meaning, targets):
+                meaning = OURS  # another branch may have made it with tvm.build
             self.each([node.value, *(n for n in ast.iter_child_nodes(node) if n is not node.value)])
             names.meanings.update({".".join(chain(t)): meaning for t in targets if chain(t)})
         elif isinstance(node, Function | ast.ClassDef):
@@ -91,6 +105,10 @@ class Walker(Context):
             row = used[-1] if used else row
             if gone := removed(path):
                 self.leave(alias.lineno, gone, gone.new, path)
+            if path == "tvm.tir.*":
+                self.leave(
+                    alias.lineno, used[0], "Schedule and a few more are now in tvm.s_tir.", path
+                )
             if isinstance(node, ast.Import):
                 moved.append(("", new + f" as {name}" * bool(alias.asname)))
             else:
@@ -144,9 +162,9 @@ class Walker(Context):
             used_as_one = any((*words, name) in self.names.methods for name in _SCHEDULE_METHODS)
             named_so = bool(words and _SCHEDULE_NAME.fullmatch(words[-1]))
             ours = used_as_one or (named_so and node.attr not in self.names.own)
-        elif meaning == UNKNOWN and node.attr not in self.names.own:
-            near = re.search(r"imported_modules|imports|\b(rt_)?(lib|mod)", self.source.text(node))
-            ours = node.attr not in _COMMON_ELSEWHERE or bool(near) or self.in_call_to_tvm()
+        elif meaning == UNKNOWN and node.attr not in self.names.own and self.uses_tvm():
+            is_library = node.attr == "get_source" and _LIBRARY.search(self.source.text(node.value))
+            ours = node.attr not in _COMMON_ELSEWHERE or bool(is_library) or self.in_call_to_tvm()
         if ours:
             end = self.source.span(node)[1]
             self.splice(end - len(node.attr), end, row.new, row)
@@ -177,7 +195,9 @@ class Walker(Context):
                 self.leave(node.lineno, gone, gone.new, text)
 
     def dictionaries_called(self, name: list[str]) -> list[ast.expr]:
-        assignments = (n for n in ast.walk(self.source.tree) if name and isinstance(n, ast.Assign))
+        if not name:
+            return []
+        assignments = (node for node in self.source.nodes if isinstance(node, ast.Assign))
         found = (n.value for n in assignments if name in map(chain, n.targets))
         return [value for value in found if isinstance(value, ast.Dict)]
 

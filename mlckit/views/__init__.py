@@ -1,11 +1,23 @@
 """Draws records as HTML and as text. Importing this folder fills the display registry."""
 
-from mlckit.views import animation, errors, exercises, gif, gpu, graphs, reports, stepper, timings
+from mlckit.views import (
+    animation,
+    errors,
+    exercises,
+    gallery,
+    gif,
+    gpu,
+    graphs,
+    reports,
+    stepper,
+    timings,
+)
 
 __all__ = [
     "animation",
     "errors",
     "exercises",
+    "gallery",
     "gif",
     "gpu",
     "graphs",

@@ -150,3 +150,22 @@ def test_an_error_is_explained_with_the_full_message_a_click_away(lab, page, exp
     output.screenshot(path=tmp_path / "error.png")
     output.get_by_text("TVM's full message").click()
     expect(full).to_be_visible()
+
+
+def test_a_call_in_a_graph_opens_into_its_loops(lab, page, expect, tmp_path):
+    model = 'model = mk.exercise("schedule_in_model").program\nmk.show(model)'
+    passes = "from tvm.relax import transform as t\n"
+    passes += "mk.passes(model, t.AnnotateTIROpPattern(), t.FuseOps(), t.FuseTIR())"
+    write(lab.folder / "graph.ipynb", model, passes)
+    run_all(lab, page, expect, "graph.ipynb")
+    graph = page.locator(".mk-model")
+    loops = graph.locator('[data-function="scores"] .mk-nest')
+    expect(graph.get_by_role("button", name="Open scores")).to_be_visible()
+    expect(loops).to_be_hidden()
+    graph.get_by_role("button", name="Open scores").press("Enter")
+    expect(loops).to_contain_text("range(10)")
+    expect(loops).to_be_visible()
+    graph.screenshot(path=tmp_path / "model.png")
+    page.get_by_role("button", name="Next step").click()
+    expect(page.locator(".mk-step[open] .mk-box-new")).to_contain_text("fused_hidden_relu")
+    assert page.errors == []

@@ -92,6 +92,12 @@ def test_the_loop_and_the_block_are_marked_in_the_nest():
     assert (marked, Page(found._repr_html_()).text.count("◀ here")) == ([*marked[:1], "C"], 2)
 
 
+def test_the_advice_for_inlining_after_a_reduction_holds():
+    sch = mk.schedule(programs.mm_relu(4, 4, 4))
+    assert "use reverse_compute_at" in explained(lambda: sch.compute_inline("C")).text
+    assert 'producer "Y" is a reduction' in explained(lambda: sch.reverse_compute_inline("C")).text
+
+
 def test_an_unknown_error_is_quoted_and_not_guessed_at():
     sch = mk.schedule(programs.matmul(5, 8, 12))
     found = explained(lambda: sch.rfactor(sch.get_loops("C")[2], 9))

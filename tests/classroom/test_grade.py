@@ -3,7 +3,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import graded, mlckit, must_run
+from helpers import by_chapter, graded, mlckit, must_run, require
 from nbformat.v4 import new_code_cell, new_notebook
 
 from mlckit.classroom.authoring.handout import chapter_notebook, chapters
@@ -16,6 +16,7 @@ from mlckit.runtime.sandbox.rules import PROTECTIONS
 
 OWN = Path(__file__).parents[1] / "own_exercises"
 MATVEC, ADD = (find(name).text("solution.py") for name in ("loop_matvec", "vector_add"))
+PLUS_N = ADD.replace("(n):", "(n):\n    n += N", 1)
 BOTH = ("--exercises", "loop_matvec,vector_add")
 
 
@@ -37,9 +38,10 @@ def first_finding(submission, position):
     return f"{finding['kind']}: {finding['message']}"
 
 
-@pytest.mark.parametrize("chapter", chapters())
+@pytest.mark.parametrize("chapter", [by_chapter(name, name, name) for name in chapters()])
 def test_solutions_get_full_marks_and_the_blank_notebook_none(chapter, tmp_path):
     sources, blank = chapters()[chapter], course_folder("exercises") / f"{chapter}.ipynb"
+    require(*(extra for source in sources for extra in source.spec.needs))
     assert blank.read_text("utf-8") == chapter_notebook(sources), "run `make exercises`"
     (tmp_path / "solved.ipynb").write_text(chapter_notebook(sources, "solution.py"), "utf-8")
     points = sum(source.spec.points for source in sources)
@@ -256,9 +258,29 @@ def test_cells_that_no_answer_needs_are_never_run():
     "cells",
     [
         pytest.param([ADD, "vector_add = vector_add(8)"], id="answer's name reused"),
+        pytest.param([f"{ADD}\nex.check(vector_add"], id="mistake below"),
+        pytest.param([ADD.replace("\n", "\npip install a b\n", 1)], id="mistake above"),
+        pytest.param([f'!ls\nIR = """\n%1 = x\n"""\n{ADD}', "%1 = load\n" * 600], id="LLVM"),
+        pytest.param([ADD.replace("tirx as T", "relay, tirx as T")], id="one import is gone"),
+        pytest.param(
+            [
+                "def vector_add(n):\n    return make(n)",
+                ADD.replace("vector_add", "make"),
+                "make = 1",
+            ],
+            id="helper below, then reused",
+        ),
+        pytest.param(["N = 1", PLUS_N, "N = 0", "T = 300"], id="one mended, one reused"),
+        pytest.param(
+            [
+                "box = [1]\ndef put(b):\n    b[0] = 0\ndef init():\n    put(box)\ninit()",
+                ADD.replace("(n):", "(n):\n    n += box[0]", 1),
+            ],
+            id="set up by a call",
+        ),
         pytest.param([ADD, "T = 300"], id="import's name reused"),
-        pytest.param(["N = 0", ADD.replace("(n):", "(n):\n    n += N", 1), "N = 1"], id="reused"),
-        pytest.param(["N = 1", ADD.replace("(n):", "(n):\n    n += N", 1), "N = 0"], id="mended"),
+        pytest.param(["N = 0", PLUS_N, "N = 1"], id="reused"),
+        pytest.param(["N = 1", PLUS_N, "N = 0"], id="mended"),
         pytest.param(["vector_add = make", ADD.replace("vector_add", "make")], id="moved"),
         pytest.param([f"%%writefile mine.py\n{ADD}", "from mine import *"], id="writefile"),
         pytest.param([f"%%writefile mine.py\n{ADD}", "%run mine.py"], id="run"),

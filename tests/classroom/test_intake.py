@@ -98,6 +98,35 @@ LAYOUTS = {
             "e": ["e.pdf"],
         },
     ),
+    "online text beside a file": (
+        {
+            "A_1_assignsubmission_file/work.ipynb": BOOK,
+            "A_1_assignsubmission_onlinetext/onlinetext.html": "<p>",
+            "b_2_20_part-1.py": ANSWER,
+            "b_2_21_part-2.py": ANSWER,
+        },
+        {"A": ["onlinetext.html", "work.ipynb"], "b": ["part-1.py", "part.py"]},
+    ),
+    "dates and stray numbers": (
+        {
+            "a_2026_03_14.py": ANSWER,
+            "b_2026_11_02.py": ANSWER,
+            "c_101_1_hw.py": ANSWER,
+            "d_101_2_hw.py": ANSWER,
+            "e/hw.ipynb": BOOK,
+            "e/matmul_128_128_times.png": "",
+            "exercises/week1/relu/exercise.py": "",
+            "exercises/week1/relu/starter.py": "",
+            "f.zip": zipped({"hw.py": ANSWER, "env/pyvenv.cfg": "", "env/lib/x.py": ""}),
+        },
+        {
+            **{
+                n: [f"{n}.py"] for n in ("a_2026_03_14", "b_2026_11_02", "c_101_1_hw", "d_101_2_hw")
+            },
+            "e": ["hw.ipynb", "matmul_128_128_times.png"],
+            "f": ["hw.py"],
+        },
+    ),
     "only looks like canvas": (
         {"hw_1_2_a.py": ANSWER, "hw_1_2_b.py": ANSWER},
         {"hw_1_2_a": ["hw_1_2_a.py"], "hw_1_2_b": ["hw_1_2_b.py"]},
@@ -132,6 +161,7 @@ def test_of_several_files_the_newest_attempt_counts(tmp_path):
     (tmp_path / "hw.zip").write_bytes(zipped(files))
     rows = graded_class(tmp_path / "hw.zip", "--exercises", "vector_add")
     assert {name: row["score"] for name, row in rows.items()} == {"a": 0, "b": 4, "c": 0, "d": 4}
+    assert "2 files answer vector_add" in rows["d"]["notes"][0]
 
 
 def test_zip_entries_stay_inside(tmp_path):

@@ -6,10 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import programs
 import pytest
 from gpu_programs import SOURCES, shared_matmul, spread
-from helpers import solution_of, unavailable
+from helpers import kinds, require, solution_of, unavailable
 from tvm import te
 
 import mlckit as mk
@@ -117,6 +118,28 @@ assert [t.ran_on for t in timings] == ["cuda", "cpu"] and abs(timings["ours"].me
     }
     assert log()[log().index("launch main_kernel 8,1,1 128,1,1") + 1] == "sync"
     assert "event sync" in log()
+
+
+def test_a_model_and_an_edited_kernel_reach_the_device(log):
+    python("""
+from mlckit.grading.sketches import Sketch
+x = np.ones((3, 3, 3), "float32")
+model = mk.build(Sketch([("add", 0, 1)]).module(), "cuda")
+assert model.ran_on == "cuda" and model(x, x).shape == x.shape
+kernel = mk.build(add(), "cuda")
+edited = kernel.with_source(kernel.source() + "// mine")
+assert mk.check(edited, np.add).ok and mk.bench({"edited": edited})["edited"].ran_on == "cuda"
+""")
+    assert {"add_kernel", "main_kernel"} <= {line.split()[1] for line in log() if "launch" in line}
+
+
+def test_edited_cuda_compiles_without_a_device():
+    require("cuda")
+    source = find("gpu_vector_add")
+    kernel = mk.build(solution_of(source, source.spec.cases[0]), "sim")
+    assert kinds(mk.check(kernel.with_source(kernel.source()), np.add)) == ["unsupported"]
+    with pytest.raises(mk.KernelError, match=r"Line \d+: .*thredIdx.*\n +In:  .*thredIdx"):
+        kernel.with_source(kernel.source().replace("threadIdx", "thredIdx"))
 
 
 def test_a_faulting_kernel_does_not_spoil_the_next_check(log):

@@ -1,16 +1,19 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 import tvm
-from helpers import Page, kinds
+from helpers import Page, by_chapter, kinds, require
 from tvm import te, topi
 from tvm.script import tirx as T
 
 import mlckit as mk
 from mlckit.classroom.authoring.verify import verify
+from mlckit.files import course_folder
 from mlckit.grading.catalogue import in_course_order
 from mlckit.grading.progress import progress_folder
+from mlckit.upgrade.table import TABLE
 
 OWN = Path(__file__).parents[1] / "own_exercises"
 
@@ -19,16 +22,29 @@ def wrong(exercise, name):
     return exercise.source.answer(f"wrong/{name}.py")
 
 
-@pytest.mark.parametrize("source", [*in_course_order(), *in_course_order(OWN)], ids=lambda s: s.id)
+EVERY = [*in_course_order(), *in_course_order(OWN)]
+
+
+@pytest.mark.parametrize("source", [by_chapter(s, s.chapter, s.id) for s in EVERY])
 def test_every_exercise_verifies(source):
+    require(*source.spec.needs)
     verdicts = list(verify(source))
     assert [verdict for verdict in verdicts if verdict.problem] == []
     assert len(verdicts) >= (4 if source.built_in else 3)
 
 
 def test_all_four_kinds_are_exercised():
-    every = [*in_course_order(), *in_course_order(OWN)]
-    assert {source.spec.kind for source in every} == {"program", "schedule", "numpy", "module"}
+    assert {source.spec.kind for source in EVERY} == {"program", "schedule", "numpy", "module"}
+
+
+def test_the_index_links_every_chapter_and_the_table_of_spellings_names_real_lessons():
+    lessons = course_folder("notebooks")
+    index = (lessons / "00_start.ipynb").read_text("utf-8")
+    chapters = {source.chapter for source in in_course_order()}
+    assert chapters == {path.stem for path in lessons.glob("*.ipynb")} - {"00_start"}
+    assert all(f"({c}.ipynb)" in index and f"(../exercises/{c}.ipynb)" in index for c in chapters)
+    assert set(re.findall(r"notebooks/(\w+)", str(TABLE))) <= chapters
+    assert len(in_course_order()) >= 35
 
 
 def test_an_untouched_starter_gets_a_friendly_zero():

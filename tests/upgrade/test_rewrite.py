@@ -69,6 +69,12 @@ def test_current_code_comes_back_byte_for_byte():
         "from . import tvm\ntvm.nd.array(1)\n",
         "from tvm.script import tirx as T\n@T.prim_func\ndef f():\n    B = T.alloc_buffer((4,))\n",
         "import tvm\nlib = tvm.compile(m)\nlib = tvm.build(m)\nlib.time_evaluator('f')\n",
+        "def f(model, graph):\n    return model(1).asnumpy(), graph.imported_modules\n",
+        "import tvm\ndef f(model, lib_loader):\n    return model.shape_, "
+        "lib_loader.get_source(1)\n",
+        "import tvm\ntry: a = tvm.build(f)\nexcept OSError: a = tvm.compile(f)\na.imports\n",
+        "import tvm\ntarget = 'llvm -mcpu=x'\nprint('for ' + target)\n",
+        "import tvm\ndef f(target=None, cc='c -O2'): pass\n",
         "%%bash\necho tvm.nd.array\n",
     ],
 )
@@ -91,6 +97,10 @@ def test_what_only_looks_old_stays(code):
         (
             "if 1:\n    from tvm import (te,  # why\n        dlight)\n",
             "if 1:\n    # why\n    from tvm import te\n    from tvm.s_tir import dlight\n",
+        ),
+        (
+            "tvm.target.Target('llvm -num-cores 4')",
+            'tvm.target.Target({"kind": "llvm", "num-cores": 4})',
         ),
         ("from tvm.nd import array\n", "from tvm.runtime import tensor as array\n"),
         (

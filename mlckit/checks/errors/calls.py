@@ -47,6 +47,9 @@ def explain(error: Exception) -> Explanation | None:
     message = str(error)
     if signature := _SIGNATURE.search(message):
         return _wrong_arguments(error, signature[2], _PARAMETER.findall(signature[3]))
+    if isinstance(error, OSError | TypeError) and re.search("source code|built-in class", message):
+        cause = "TVMScript reads its own source text, which Python does not keep for this code."
+        return Explanation((cause, "Define it in a file or a plain cell, without %%time or exec."))
     for pattern, *lines in _KNOWN:
         if found := re.search(pattern, message):
             return Explanation(tuple(line.format(found[0], *found.groups()) for line in lines))

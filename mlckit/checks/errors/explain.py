@@ -51,5 +51,5 @@ def _is_tvms(error: Exception) -> bool:
     """Raised by TVM itself, and not by the student's code that TVM was calling."""
     if type(error).__module__.partition(".")[0] in ("tvm", "tvm_ffi"):
         return True
-    stack = [frame for frame, _ in frames(error)]
+    stack = [frame for frame, _ in frames(error) if package_of(frame) != "inspect"]
     return bool(stack) and package_of(stack[-1]) == "tvm"

@@ -8,6 +8,11 @@ from mlckit.checks.errors.explanation import Explanation, reason_lines
 _LOCATION = re.compile(r"\n --> (.*):(\d+):\d+\n")
 _PYTHON_ONLY = re.compile(r"(?<![\w.])(max|min)\(")
 
+_NOT_CAPTURED = (
+    "{} is not defined here. TVMScript can lose a size that appears only in annotations."
+)
+_CAPTURE = "Check its spelling. If that is right, use it somewhere in a function's body too."
+
 # TVM's words; then the cause and the next move, where {1} is the pattern's first group.
 _KNOWN = (
     (
@@ -59,7 +64,7 @@ _KNOWN = (
     (
         r"no callable (\w+) method",
         "NumPy's {1} needs numbers, but TVMScript is only describing the computation.",
-        "Write T.{1}(...).",
+        "Use TVM's own function, such as T.exp, T.sqrt or T.atan.",
     ),
     (
         r"does not support statement s_tir",
@@ -90,6 +95,9 @@ def explain(error: Exception) -> Explanation | None:
     opening = ("TVMScript cannot read this program.", "" if whole else f"At line {line}:  {code}")
     if "Cannot use and / or / not" in message:
         return Explanation((*opening, *_needs_a_value(code)))
+    size = re.search(r"Undefined variable: (\w+)", message)
+    if size and re.search(rf"\w: \w\.(Tensor|Buffer)\(.*\b{size[1]}\b", code):
+        return Explanation((*opening, _NOT_CAPTURED.format(size[1]), _CAPTURE))
     for pattern, cause, move in _KNOWN:
         if found := re.search(pattern, message):
             facts = _around(above)

@@ -231,11 +231,14 @@ def _output_block(at: Attempt) -> Lines:
             "T.alloc_buffer is now T.sblock_alloc_buffer for a buffer that blocks share.",
         )
     producers = _producers(at, block)
+    reverse = (
+        "reverse_compute_at" if any(map(at.reduce_axes, producers)) else f"reverse_{at.primitive}"
+    )
     role = f"is the consumer of {_quoted(producers)}, and " if producers else ""
     return (
         f'Block "{block.name}" {role}writes the output {listed(list(block.writes))}. '
         f"{at.primitive} moves a producer into its consumer.",
-        f"To move a consumer into its producer, use reverse_{at.primitive}."
+        f"To move a consumer into its producer, use {reverse}."
         if producers
         else "Give it a stage to move first, with cache_write.",
     )
@@ -351,7 +354,7 @@ def _no_such_buffer(at: Attempt) -> Lines:
 
 @_when("only allowed to read a single buffer|only a single producer block")
 def _no_single_producer(at: Attempt) -> Lines:
-    block = at.named[0]
+    block = at.block or at.named[0]
     producers = _producers(at, block)
     if len(producers) != 1:
         has = f"has several: {_quoted(producers)}" if producers else "has none"
@@ -379,6 +382,20 @@ def _foreign_loop(at: Attempt) -> Lines:
         f'Loop {at.loops[0].name} is not around block "{block.name}".',
         f"Choose one of its own loops ({', '.join(loop.name for loop in around)}), from "
         f'sch.get_loops("{block.name}").',
+    )
+
+
+@_when("tensor intrin|[Tt]ensorize")
+def _unlike_the_intrinsic(at: Attempt) -> Lines:
+    """TVM prints both programs, and only then says how they differ."""
+    lines = at.reason.splitlines()
+    differences = [line for line in lines if re.search(r"mismatch| vs\.? |differ|not match", line)]
+    if at.primitive != "tensorize" or not differences:
+        return ()
+    return (
+        "The block does not match the intrinsic's description.",
+        *differences[-2:],
+        "Its loops, their extents, and each buffer's scope and dtype must all be the same.",
     )
 
 

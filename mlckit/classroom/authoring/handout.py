@@ -35,6 +35,10 @@ def chapter_notebook(
         spec, (needs, code) = source.spec, _imports_and_code(source.text(file))
         imports |= needs
         heading = f"## {number}. {spec.title} ({spec.points} points)"
+        for extra in spec.needs:
+            heading += (
+                f'\n\n*This one needs an extra. In the kit\'s folder: `pip install ".[{extra}]"`.*'
+            )
         cells += [
             new_markdown_cell(f"{heading}\n\n{spec.statement.strip()}"),
             new_code_cell(code),

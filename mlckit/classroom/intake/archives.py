@@ -126,7 +126,12 @@ class Shelf:
         sizes = (m.file_size for m in members if m.file_size <= MAX_FILE_MB * MB)
         budget.spend(len(members), sum(sizes))
         top = Entry(root.name, root.where, children={})
-        for member in members:
+        environments = tuple(
+            m.filename[:-10] for m in members if m.filename.endswith("/pyvenv.cfg")
+        )
+        for member in (
+            member for member in members if not member.filename.startswith(environments)
+        ):
             parts = _parts(member)
             kept = next((parts[:n] for n, part in enumerate(parts) if _is_junk(part)), parts)
             is_file = kept == parts and not member.is_dir() and 0 < len(parts) <= MAX_FOLDER_DEPTH

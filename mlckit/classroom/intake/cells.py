@@ -10,7 +10,9 @@ from mlckit.classroom.intake.archives import Unreadable
 MAX_CODE_CHARACTERS = 10**6
 
 _CODE_NAME = re.compile(r"\.(ipynb|py)( ?\(\d+\))?(\.txt|\.json)?$", re.IGNORECASE)
-_IMPORTED = re.compile(r"^[ \t]*(?:from +(\w+)|import +([\w., ]+)|%run +(?:-\w +)*(\w+))", re.M)
+_IMPORTED = re.compile(
+    r"^[ \t]*(?:from +(\w+)|import +([\w., ]+)|%run +(?:-\w +)*(?:\./)?(\w+))", re.M
+)
 _NOTEBOOK_START = re.compile(r'\s*\{\s*"(cells|metadata|nbformat|nbformat_minor|worksheets)"')
 
 

@@ -8,7 +8,7 @@ _CANVAS = re.compile(
     r"(?P<name>.+?)(?P<late>_LATE|_late)?_(?P<id>\d+)_(?P<upload>\d+)_(?P<file>.+)"
 )
 _MOODLE = re.compile(r"(?P<name>.*)_(?P<id>\d+)_assignsubmission_(?:file|onlinetext)_?(?P<file>.*)")
-_NUMBERED = re.compile(r"(.+?)(?:(?:-| ?\(|-Copy)(\d{1,2})\)?)?((?:\.\w+)*)")
+_NUMBERED = re.compile(r"(.+?)(?:(?:-| ?\()(\d{1,2})\)?)?((?:\.\w+)*)")
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,17 @@ def owner_of(name: str) -> Owner | None:
     if not found:
         return None
     student = found.groupdict().get("name") or f"anon_{found['id']}"
-    if found.re is _CANVAS and student != student.lower():
+    if found.re is _CANVAS and (
+        student != student.lower() or _is_date(found["id"], found["upload"])
+    ):
         return None
     upload, late = int(found["upload"]), bool(found["late"])
     return Owner(student, found["file"], "canvas", found["id"], upload, late)
+
+
+def _is_date(first: str, second: str) -> bool:
+    """Canvas's numbers never start with 0, and are not a year and a month."""
+    return "0" in (first[0], second[0]) or (1990 < int(first) < 2100 and int(second) <= 31)
 
 
 def original_name(file: str) -> tuple[str, int]:

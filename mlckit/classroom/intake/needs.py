@@ -4,6 +4,7 @@ In doubt, a statement is kept.
 """
 
 import ast
+import builtins
 import re
 import symtable
 from collections.abc import Collection, Iterator, Sequence
@@ -17,10 +18,11 @@ _LOOKS = re.compile(
     r"|build|compile|time|timeit|time_evaluator|tune\w*|sleep|len|range|assert\w*|allclose|plot"
     r"|get_ipython|run_line_magic|run_cell_magic|system|inspect_source|input"
 )
-_CHANGES = re.compile(r"append|extend|insert|add|update|setdefault|pop|remove|clear|sort|fill")
+_READS = re.compile(r"get|items|keys|values|copy|index|format|numpy|show|script")  # as methods
 # Calls, and objects, whose effects reach beyond any name.
 _ACTS = re.compile(r"\w*register\w*|exec|setattr|globals|open|write_text|savez?|chdir|addsitedir")
 _SHARED_STATE = re.compile(r"\bsys\.(path|modules|setrecursionlimit)|\bos\.environ|\bimport \*")
+_MAX_READINGS = 3
 _DEFINES = re.compile(r"^(def|class) ", re.MULTILINE)
 _LOOKS_UP_NAMES = {"eval", "exec", "globals", "vars"}
 
@@ -55,18 +57,23 @@ def needed(statements: Sequence[Statement], answers: Collection[str]) -> list[in
         names.update(*(effects[n].reads for n in kept))
 
 
-def reuses(statements: Sequence[Statement], answer: str) -> set[int]:
-    """The statements below an answer that give a new meaning to a name that it depends on."""
+def reuses(statements: Sequence[Statement], answer: str) -> list[set[int]]:
+    """Statements below an answer that give a name which it uses a new meaning.
+
+    First all of them, and then those of each name alone.
+    """
     effects = {n: effects_of(statements[n]) for n in needed(statements, [answer])}
     defined = [n for n, effect in effects.items() if answer in effect.binds and effect.declares]
-    if not defined:
-        return set()
-    above = [n for n in effects if n <= defined[-1]]
-    used = {name for n in above for name in effects[n].reads}
-    taken = {name for n in above for name in effects[n].binds} & used
-    repeats = {statements[n].code for n in above}  # such as an import at the top of each cell
-    below = (n for n in effects if n > defined[-1] and statements[n].code not in repeats)
-    return {n for n in below if effects[n].binds & taken}
+    used = {name for effect in effects.values() for name in effect.reads} - {answer}
+    by_name = []
+    for name in sorted(used if defined else ()):
+        first, *later = [n for n, effect in effects.items() if name in effect.binds] or [0]
+        # An import at the top of each cell changes nothing.
+        again = {
+            n for n in later if n > defined[-1] and statements[n].code != statements[first].code
+        }
+        by_name += [again] if again else []
+    return [set().union(*by_name), *by_name[:_MAX_READINGS]] if len(by_name) > 1 else by_name
 
 
 def _with_callees(statements: Sequence[Statement]) -> list[Effects]:
@@ -134,13 +141,11 @@ def effects_of(statement: Statement, called: bool = False) -> Effects:
 
 
 def _changed_by(call: ast.Call, in_function: bool) -> list[str]:
-    """Inside a function only plain changes count, or every call to an answer would be kept."""
-    name = _last_name(call.func)
-    if _CHANGES.fullmatch(name):
-        return _roots(call.func)
-    if in_function or _LOOKS.fullmatch(name):
-        return []
-    parts = (call.func, *call.args, *(keyword.value for keyword in call.keywords))
+    """Inside a function, what goes to a library is taken as safe, or every call would be kept."""
+    name, is_method = _last_name(call.func), isinstance(call.func, ast.Attribute)
+    parts = [] if is_method and _READS.fullmatch(name) else [call.func]
+    if not (_LOOKS.fullmatch(name) or (in_function and (is_method or hasattr(builtins, name)))):
+        parts += [*call.args, *(keyword.value for keyword in call.keywords)]
     return [root for part in parts for root in _roots(part)]
 
 

@@ -60,12 +60,14 @@ def gather(paths: Sequence[Path], shelf: Shelf, answers: Collection[str]) -> lis
         else:
             uploads.append((_plain(entry), entry, sorter.beside(path, entry, paths, shelf)))
 
-    # Canvas never gives two files one number, so names that do so only look like Canvas's.
-    files = {(o.id, o.upload, o.file) for o, _, _ in uploads if o.system == "canvas"}
-    numbers = Counter(file[:2] for file in files)
+    # Canvas never gives one number to two files, nor one id to two names.
+    canvas = [owner for owner, _, _ in uploads if owner.system == "canvas"]
+    numbers = Counter(file[:2] for file in {(o.id, o.upload, o.file) for o in canvas})
+    names = Counter(id for id, _ in {(owner.id, owner.name) for owner in canvas})
     students: dict[object, list[Upload]] = {}
     for owner, entry, helpers in uploads:
-        owner = _plain(entry) if numbers[owner.id, owner.upload] > 1 else owner
+        if owner.system == "canvas" and max(numbers[owner.id, owner.upload], names[owner.id]) > 1:
+            owner = _plain(entry)
         key = (owner.system, owner.id) if owner.system else entry.where
         students.setdefault(key, []).append((owner, entry, helpers))
     return _with_unique_names([_submission(group) for group in students.values()])
@@ -88,8 +90,9 @@ class _Sorter:
     def class_in(self, folder: Entry) -> list[Upload]:
         """The uploads of the students in a folder or a zip."""
         entries = _without_checkpoints(folder.children or {})
-        uploads: list[Upload] = [(o, e, []) for e in entries if (o := owner_of(e.name))]
-        others = [entry for entry in entries if not owner_of(entry.name)]
+        owners = _owners(entries)
+        uploads: list[Upload] = [(owner, entry, []) for entry, owner in owners.items()]
+        others = [entry for entry in entries if entry not in owners and not _is_handout(entry)]
         modules = {e.stem: e for e in others if e.children or e.name.endswith(".py")}
         imports = {entry: _imports(entry, modules) for entry in others}
         imported = {helper for helpers in imports.values() for helper in helpers}
@@ -122,9 +125,22 @@ class _Sorter:
         return list(helpers.values())
 
 
+def _owners(entries: list[Entry]) -> dict[Entry, Owner]:
+    """One stray `plot_128_128_big.png` does not make a folder a download."""
+    owners = {entry: owner for entry in entries if (owner := owner_of(entry.name))}
+    has_work = any(entry.children is not None or is_code(entry.name) for entry in owners)
+    return owners if has_work or 2 * len(owners) > len(entries) else {}
+
+
 def _has_owners(entry: Entry) -> bool:
-    children = (entry.children or {}).values()
-    return any(owner_of(child.name) or _has_owners(child) for child in children)
+    children = list((entry.children or {}).values())
+    return 2 * len(_owners(children)) > len(children) or any(map(_has_owners, children))
+
+
+def _is_handout(entry: Entry) -> bool:
+    """The checks that `mlckit release` puts beside the notebook."""
+    names = {path.name for path, _ in _files(entry, PurePosixPath(entry.name))}
+    return names == {"exercise.py", "starter.py"}
 
 
 def _without_checkpoints(children: dict[str, Entry]) -> list[Entry]:
@@ -175,9 +191,11 @@ def _submission(uploads: list[Upload]) -> Submission:
     newest, where = uploads[-1][0], uploads[-1][1].where
     work = Submission(newest.name, where, {}, newest.system, newest.id)
     for position, (name, (owner, entry, helpers)) in enumerate(zip(names, uploads, strict=True)):
-        if name in names[position + 1 :]:
-            work.notes.append(f"{owner.file or entry.name} was replaced by a later upload.")
-            continue
+        if name and name in names[position + 1 :]:
+            if name == owner.file:
+                work.notes.append(f"{name} was replaced by a later upload.")
+                continue
+            name = owner.file  # `part-1` and `part-2` may be two pieces of work
         work.late |= owner.late
         work.where = entry.where if is_code(name) else work.where
         top = PurePosixPath(name if entry.children is None else "")

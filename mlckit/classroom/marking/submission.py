@@ -1,7 +1,7 @@
 """Marks one student's files. The same function runs on a laptop and on a cluster's workers."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, lru_cache
 from pathlib import PurePosixPath
@@ -84,9 +84,24 @@ def mark(files: Files, sources: Sequence[Source], settings: Settings) -> Record:
     alone = next(iter(problems.values()), "There is no notebook (.ipynb) or Python file (.py).")
     return {
         "problem": None if cells else " ".join(told[:5]) if len(problems) > 1 else alone,
-        "notes": told[:5] if cells else [],
+        "notes": [*told[:5], *_rivals(cells, sources, age)] if cells else [],
         "exercises": {name: asdict(answer) for name, answer in best.items()},
     }
+
+
+def _rivals(
+    cells: dict[str, list[Cell]], sources: Sequence[Source], age: Callable[[str], int]
+) -> list[str]:
+    """A folder that was taken for one student may really be a section of the class."""
+    for source in sources:
+        names = [n for n, file in cells.items() if any(f"def {source.id}(" in c.code for c in file)]
+        if len(names) > len(set(map(age, names))):
+            listed = ", ".join(names[:4]) + ", …" * (len(names) > 4)
+            return [
+                f"{len(names)} files answer {source.id} ({listed}). They were graded as one "
+                "student's."
+            ]
+    return []
 
 
 def _merit(answer: Answer) -> tuple[bool, bool, float]:
@@ -142,14 +157,13 @@ def _best_readings(interview: Interview, asked: list[list[Question]]) -> dict[st
     """A name that is reused further down may be a correction, or may belong to other work."""
     answers = _judged(interview, _replies(interview, asked))
     for group in asked:
-        answer = answers.get(exercise := group[0].source.id)
-        if (
-            answer
-            and not answer.grade.ok
-            and (reuses := needs.reuses(interview.statements, exercise))
-        ):
-            earlier = _judged(interview, _replies(interview, [group], without=reuses))
-            answers[exercise] = max(answer, earlier.get(exercise, answer), key=_merit)
+        exercise = group[0].source.id
+        if exercise not in answers or answers[exercise].grade.ok:
+            continue
+        for reuses in needs.reuses(interview.statements, exercise):
+            if not (held := answers[exercise]).grade.ok:
+                earlier = _judged(interview, _replies(interview, [group], without=reuses))
+                answers[exercise] = max(held, earlier.get(exercise, held), key=_merit)
     return answers
 
 

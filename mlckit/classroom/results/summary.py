@@ -48,5 +48,5 @@ def _print_class(results: Sequence[Result]) -> None:
     )
     table(("student", "score", *(grade.id for grade in results[0].grades[:shown]), ""), rows)
     for result in results:
-        if result.problem:
-            say(f"{result.student}: {result.problem}")
+        for remark in filter(None, [result.problem, *result.notes]):
+            say(f"{result.student}: {remark}")

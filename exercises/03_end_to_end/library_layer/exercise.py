@@ -1,0 +1,35 @@
+import numpy as np
+
+from mlckit.grading import Requirement, Spec
+
+
+def mixes(work):
+    calls = [(call.kind, call.op) for call in work.graph.calls]
+    if ("library", "numpy.matmul") not in calls:
+        return 'The product should come from the library function "numpy.matmul".'
+    return None if ("kernel", "relu") in calls else "The ReLU should be the module's own function."
+
+
+SPEC = Spec(
+    format=1,
+    kind="program",
+    model=True,
+    order=3,
+    title="A library call",
+    statement="""
+`library_layer(m, n)` returns a model for `relu(x @ w)`, with `x[m, n]` and `w[n, n]`. Leave the
+product to a library, and use the module's own `relu` for the rest.
+
+The kit registers NumPy's `matmul` under the name `"numpy.matmul"`, in destination-passing style.
+""",
+    hints=[
+        "`R.call_tir` is for functions in the module. A library's function goes by its name.",
+        '`R.call_dps_packed("numpy.matmul", (x, w), out_ty=...)`',
+    ],
+    cases=[{"m": 4, "n": 4}, {"m": 2, "n": 5}],
+    inputs=lambda m, n: [(m, n), (n, n)],
+    reference=lambda x, w: np.maximum(x @ w, 0),
+    allows=["numpy.matmul"],
+    value_points=4,
+    requirements=[Requirement("A library call, then TensorIR", 0, mixes)],
+)

@@ -1,0 +1,12 @@
+# It transposes the weights at every call.
+# Expected: requirement
+from tvm import relax
+
+
+def import_cnn(model, shape):
+    from torch import fx
+    from tvm.relax.frontend.torch import from_fx
+
+    mod = from_fx(fx.symbolic_trace(model), [(shape, "float32")])
+    mod = relax.transform.LegalizeOps()(mod)
+    return mod

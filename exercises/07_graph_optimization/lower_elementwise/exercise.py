@@ -1,0 +1,49 @@
+from mlckit.grading import Requirement, Spec
+from mlckit.grading.sketches import Sketch
+
+GRAPHS = {
+    "a chain": [("multiply", 0, 1), ("subtract", 2, 0), ("nn.relu", 3)],
+    "with a matmul": [("matmul", 0, 1), ("add", 2, 1), ("tanh", 3)],
+    "nothing to lower": [("matmul", 0, 1), ("tanh", 2)],
+}
+ELEMENTWISE = ["add", "subtract", "multiply", "nn.relu"]
+
+
+def sketch(graph):
+    return (
+        Sketch(GRAPHS[graph])
+        if graph in GRAPHS
+        else Sketch.drawn(graph, [*ELEMENTWISE, "matmul", "tanh"], 6)
+    )
+
+
+def lowered_exactly(work):
+    for (name, *_), call in zip(sketch(**work.case).steps, work.graph.calls, strict=True):
+        if name in ELEMENTWISE and call.kind != "kernel":
+            return f"{name} is not lowered yet."
+        if name not in ELEMENTWISE and call.kind != "operator":
+            return f"{name} should stay a Relax operator."
+    return None
+
+
+SPEC = Spec(
+    format=1,
+    kind="module",
+    order=3,
+    title="Lower the elementwise operators",
+    statement="""
+`lower_elementwise(mod)` returns the model with each `add`, `subtract`, `multiply` and `nn.relu`
+replaced by a call to a TensorIR function. Leave every other operator as it is, for a later pass.
+
+It is also tried on graphs that you have not seen.
+""",
+    hints=[
+        'Make a table from `tvm.ir.Op.get("relax.add")` and the others to TOPI\'s functions.',
+        "`self.builder_.call_te(topi.add, *call.args)` adds the function, and gives the call.",
+        "The new functions are in `builder_`, so take the module from there.",
+    ],
+    cases=[{"graph": name} for name in GRAPHS],
+    start=lambda graph: sketch(graph).module(),
+    reference=lambda x, y, *, case: sketch(**case)(x, y),
+    requirements=[Requirement("Exactly those four are lowered", 6, lowered_exactly)],
+)

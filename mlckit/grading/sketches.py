@@ -1,0 +1,70 @@
+"""Small graphs to try a student's pass on, each both a Relax model and a NumPy function."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from mlckit.ir.program import Array, Module
+
+SHAPE = (3, 3, 3)  # of every value, so that any operator can follow any other
+Step = tuple[Any, ...]  # an operator, the positions of its operands, and any axes
+
+_OPERATORS: dict[str, tuple[int, Any, Any]] = {
+    "add": (2, relax.op.add, np.add),
+    "subtract": (2, relax.op.subtract, np.subtract),
+    "multiply": (2, relax.op.multiply, np.multiply),
+    "matmul": (2, relax.op.matmul, np.matmul),
+    "tanh": (1, relax.op.tanh, np.tanh),
+    "nn.relu": (1, relax.op.nn.relu, lambda x: np.maximum(x, 0)),
+    "permute_dims": (1, relax.op.permute_dims, np.transpose),
+}
+_AXES = (None, (0, 2, 1), (1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0))
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """The inputs x and y are at positions 0 and 1, and each step adds one. The last is returned."""
+
+    steps: Sequence[Step]
+
+    @classmethod
+    def drawn(cls, seed: int, operators: Sequence[str], length: int = 8) -> "Sketch":
+        """Each step uses the one before it, and perhaps any earlier value too."""
+        rng, steps = random.Random(seed), list[Step]()
+        for last in range(1, length + 1):
+            name = rng.choice(operators)
+            operands = [last, *rng.sample(range(last), _OPERATORS[name][0] - 1)]
+            rng.shuffle(operands)
+            steps.append((name, *operands, *[rng.choice(_AXES)] * (name == "permute_dims")))
+        return cls(steps)
+
+    def __call__(self, x: Array, y: Array) -> Array:
+        values = [x, y]
+        for name, *rest in self.steps:
+            count, _, function = _OPERATORS[name]
+            values.append(function(*(values[n] for n in rest[:count]), *rest[count:]))
+        return values[-1]
+
+    def module(self) -> Module:
+        builder = relax.BlockBuilder()
+        values = [relax.Var(name, relax.TensorType(SHAPE, "float32")) for name in "xy"]
+        with builder.function("main", list(values)):
+            with builder.dataflow():
+                for name, *rest in self.steps:
+                    count, operator, _ = _OPERATORS[name]
+                    values.append(
+                        builder.emit(operator(*(values[n] for n in rest[:count]), *rest[count:]))
+                    )
+                result = builder.emit_output(values[-1])
+            builder.emit_func_output(result)
+        return builder.get()
+
+    def count(self, name: str) -> int:
+        return sum(step[0] == name for step in self.steps)
+
+    def users(self, position: int) -> list[Step]:
+        return [step for step in self.steps if position in step[1 : 1 + _OPERATORS[step[0]][0]]]

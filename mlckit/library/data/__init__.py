@@ -1,0 +1,69 @@
+"""The course's data: 1,000 Fashion-MNIST test images, and a small network trained on the others.
+
+Fashion-MNIST is by Zalando Research, under the MIT licence. See LICENSE.txt, and make.py.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+
+import numpy as np
+
+from mlckit.display import Displayed
+from mlckit.ir.program import Array
+
+CLASSES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+MAX_SHOWN = 100
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Gallery(Displayed):
+    images: Array
+    labels: tuple[str, ...]
+    predictions: tuple[str, ...] = ()
+
+
+def fashion_mnist() -> tuple[Array, Array]:
+    """Images as float32[1000, 28, 28] from 0 to 1, and their classes as positions in CLASSES."""
+    arrays = _load("fashion_mnist.npz")
+    return arrays["images"].astype("float32") / 255, arrays["labels"].astype("int64")
+
+
+def mlp_weights() -> dict[str, Array]:
+    """`w0[784, 128]`, `b0`, `w1[128, 10]` and `b1`, for `relu(x @ w0 + b0) @ w1 + b1`."""
+    return _load("mlp.npz")
+
+
+def gallery(
+    images: Array, labels: Sequence[int] | Array, predictions: Sequence[int] | Array | None = None
+) -> Gallery:
+    """Shows up to 100 images with their classes, and marks the predictions that are wrong."""
+    pictures = np.asarray(images)
+    if pictures.ndim < 2 or not pictures.size or pictures[0].size != 28 * 28:
+        raise ValueError(
+            f"Expected some images of 28 × 28 pixels, but got the shape {pictures.shape}."
+        )
+    if len(pictures) > MAX_SHOWN:
+        raise ValueError(f"A gallery shows up to {MAX_SHOWN} images. Take a slice, such as [:20].")
+
+    def names(classes: Sequence[int] | Array) -> tuple[str, ...]:
+        numbers = np.asarray(classes)
+        if numbers.shape != (len(pictures),) or not np.isin(numbers, range(len(CLASSES))).all():
+            raise ValueError(
+                f"Expected a class from 0 to 9 for each of the {len(pictures)} images."
+            )
+        return tuple(CLASSES[int(number)] for number in numbers)
+
+    guesses = () if predictions is None else names(predictions)
+    return Gallery(pictures.reshape(-1, 28, 28), names(labels), guesses)
+
+
+def _load(name: str) -> dict[str, Array]:
+    with (
+        (files(__name__) / name).open("rb") as stream,
+        np.load(stream, allow_pickle=False) as arrays,
+    ):
+        return dict(arrays)

@@ -1,0 +1,51 @@
+"""Makes this folder's two .npz files: `python -m mlckit.library.data.make [FOLDER]`.
+
+FOLDER holds Fashion-MNIST's four original files. Debian's dataset-fashion-mnist installs them.
+"""
+
+import gzip
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from mlckit.ir.program import Array
+
+KEPT, HIDDEN, EPOCHS, BATCH, RATE = 1000, 128, 6, 100, 0.2
+
+
+def read(folder: Path, part: str) -> tuple[Array, Array]:
+    images = gzip.decompress((folder / f"{part}-images-idx3-ubyte.gz").read_bytes())
+    labels = gzip.decompress((folder / f"{part}-labels-idx1-ubyte.gz").read_bytes())
+    pixels = np.frombuffer(images, np.uint8, offset=16).reshape(-1, 28, 28)
+    return pixels, np.frombuffer(labels, np.uint8, offset=8)
+
+
+def train(images: Array, labels: Array) -> dict[str, Array]:
+    """Plain gradient descent on the cross-entropy, with a rate that falls each epoch."""
+    rng, rows = np.random.default_rng(0), images.reshape(-1, 784).astype("float32") / 255
+    w0 = rng.standard_normal((784, HIDDEN), "float32") * (2 / 784) ** 0.5
+    w1 = rng.standard_normal((HIDDEN, 10), "float32") * (1 / HIDDEN) ** 0.5
+    b0, b1 = np.zeros(HIDDEN, "float32"), np.zeros(10, "float32")
+    for epoch in range(EPOCHS):
+        for batch in rng.permutation(len(rows)).reshape(-1, BATCH):
+            x = rows[batch]
+            hidden = np.maximum(x @ w0 + b0, 0)
+            scores = hidden @ w1 + b1
+            error = np.exp(scores - scores.max(axis=1, keepdims=True))
+            error /= error.sum(axis=1, keepdims=True)
+            error[np.arange(BATCH), labels[batch]] -= 1
+            error *= RATE * (1 - epoch / EPOCHS) / BATCH
+            back = (error @ w1.T) * (hidden > 0)
+            w1 -= hidden.T @ error
+            b1 -= error.sum(axis=0)
+            w0 -= x.T @ back
+            b0 -= back.sum(axis=0)
+    return {"w0": w0, "b0": b0, "w1": w1, "b1": b1}
+
+
+if __name__ == "__main__":
+    source = Path(sys.argv[1] if sys.argv[1:] else "/usr/share/datasets/fashion-mnist")
+    here, (pictures, classes) = Path(__file__).parent, read(source, "t10k")
+    np.savez_compressed(here / "fashion_mnist.npz", images=pictures[:KEPT], labels=classes[:KEPT])
+    np.savez_compressed(here / "mlp.npz", allow_pickle=False, **train(*read(source, "train")))
