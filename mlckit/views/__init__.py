@@ -1,6 +1,17 @@
 """Draws records as HTML and as text. Importing this folder fills the display registry."""
 
-from mlckit.views import animation, errors, exercises, gif, gpu, graphs, reports, stepper, timings
+from mlckit.views import (
+    animation,
+    errors,
+    exercises,
+    gif,
+    gpu,
+    graphs,
+    reports,
+    stepper,
+    timings,
+    tuning,
+)
 
 __all__ = [
     "animation",
@@ -12,4 +23,5 @@ __all__ = [
     "reports",
     "stepper",
     "timings",
+    "tuning",
 ]

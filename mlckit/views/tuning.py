@@ -1,0 +1,105 @@
+"""The progress bar and the best-so-far plot of `mk.tune`."""
+
+from itertools import accumulate
+from typing import Any
+
+from mlckit import display
+from mlckit.library.tuning.history import History
+from mlckit.views.charts import BLUE, INK, ORANGE, as_image, new_figure
+from mlckit.views.page import render
+from mlckit.views.tables import Table
+from mlckit.views.timings import duration, unit_for
+
+_LEADERS = 4
+_STATES = {
+    "running": "Tuning {}",
+    "finished": "Tuned {}",
+    "exhausted": "Tuned {} until nothing new turned up",
+    "interrupted": "Tuning {} was interrupted",
+}
+
+
+def _title(history: History) -> str:
+    failed = history.state != "running" and history.best is None
+    return ("No trial of {} worked" if failed else _STATES[history.state]).format(history.func)
+
+
+def _summary(history: History) -> str:
+    parts = [f"{len(history)} of {history.planned} trials"]
+    if failed := sum(count for _, count in history.failures):
+        parts.append(f"{failed} failed")
+    if best := history.fastest_seconds:
+        parts.append(f"best {duration(best)}")
+    if history.baseline:
+        parts.append(f"untuned {duration(history.baseline)}")
+    return ", ".join(parts)
+
+
+def _leaders(history: History) -> Table:
+    rows = [
+        (
+            f"trial {trial.number}",
+            duration(history.seconds_of(trial)),
+            "  ".join(map(_decision, trial.decisions)) or "–",
+        )
+        for trial in history.ranking[:_LEADERS]
+    ]
+    note = "These leaders were timed again, in turns, to pick the winner." * bool(history.finals)
+    return Table("", ("", "time", "decisions"), rows, note)
+
+
+def _decision(decision: Any) -> str:
+    return "×".join(map(str, decision)) if isinstance(decision, tuple) else str(decision)
+
+
+@display.chart.register(History)
+def _chart(history: History) -> Any:
+    from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
+
+    figure, (axes,) = new_figure(2.6)
+    timed = {trial.number: trial.seconds for trial in history if trial.seconds}
+    size, unit = unit_for(min(timed.values(), default=history.baseline or 1.0))
+    numbers, times = list(timed), [seconds / size for seconds in timed.values()]
+    axes.plot(numbers, times, "o", color=BLUE, alpha=0.7, markersize=4, label="a trial")
+    if timed:
+        best = list(accumulate(times, min))
+        line = [*numbers, len(history)], [*best, best[-1]]
+        axes.step(*line, where="post", color=ORANGE, label="best so far")
+    if history.baseline:
+        axes.axhline(history.baseline / size, color=INK, linestyle="--", lw=1, label="untuned")
+    if failed := [trial.number for trial in history if trial.failure]:
+        top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        axes.plot(failed, [1] * len(failed), "x", color=INK, label="failed", **top)
+    last = len(history) if history.state == "exhausted" else history.planned
+    axes.set(xlim=(0, last + 1), xlabel="trial", yscale="log", ylabel=f"{unit} a call")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    low, high = axes.get_ylim()
+    axes.set_ylim(low / 1.3, high * 1.3)  # so that at least one tick is in range
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+    axes.yaxis.set_major_formatter("{x:,g}")
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    figure.legend(loc="outside upper right", ncols=4, frameon=False, labelcolor=INK)
+    return figure
+
+
+@display.html.register
+def _history_html(history: History) -> str:
+    return render(
+        "tuning.html",
+        history=history,
+        title=_title(history),
+        summary=_summary(history),
+        image=as_image(_chart(history)) if history.best else None,
+        table=_leaders(history),
+    )
+
+
+@display.text.register
+def _history_text(history: History) -> str:
+    lines = [f"{_title(history)} on {history.ran_on}: {_summary(history)}"]
+    lines += [_leaders(history).text()] if history.best else []
+    lines += [
+        f"{count} × {trial.failure}, such as trial {trial.number}: {trial.message}"
+        for trial, count in history.failures
+    ]
+    return "\n".join(lines)
