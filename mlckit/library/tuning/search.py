@@ -80,7 +80,7 @@ class Search:
                 result = space(sch)
                 break
             except s_tir.ScheduleError:
-                if not tries_left or not sch.trace.decisions:
+                if not tries_left:
                     raise
         several = result if isinstance(result, list | tuple) else [result]
         spaces = [each for each in several if isinstance(each, s_tir.Schedule)] or [sch]

@@ -1,0 +1,21 @@
+# One schedule, not a space.
+# Expected: requirement
+# Says: samples 0
+from tvm import te
+
+import mlckit as mk
+
+
+def matmul_space(m, n, k, seed):
+    A, B = te.placeholder((m, k), name="A"), te.placeholder((k, n), name="B")
+    r = te.reduce_axis((0, k), name="k")
+    Y = te.compute((m, n), lambda i, j: te.sum(A[i, r] * B[r, j], axis=r), name="Y")
+    C = te.compute((m, n), lambda i, j: te.max(Y[i, j], 0), name="C")
+    sch = mk.schedule([A, B, C], seed=seed)
+    i, j, k = sch.get_loops("Y")
+    i_0, i_1 = sch.split(i, factors=[None, 2])
+    j_0, j_1 = sch.split(j, factors=[None, 4])
+    sch.reorder(i_0, j_0, k, i_1, j_1)
+    sch.reverse_compute_at("C", j_0)
+    sch.vectorize(j_1)
+    return sch
