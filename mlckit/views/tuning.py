@@ -40,7 +40,7 @@ def _leaders(history: History) -> Table:
         (
             f"trial {trial.number}",
             duration(history.seconds_of(trial)),
-            "  ".join(map(_decision, trial.decisions)) or "–",
+            ", ".join(map(_decision, trial.decisions)) or "–",
         )
         for trial in history.ranking[:_LEADERS]
     ]

@@ -84,9 +84,9 @@ It is tried with several sizes and seeds, and each sample has to be right.
         '`sch.reverse_compute_at("C", j_0)`, and then `sch.vectorize(j_1)`.',
     ],
     cases=[
-        {"m": 16, "n": 64, "k": 8, "seed": 11},
-        {"m": 24, "n": 48, "k": 5, "seed": 222},
-        {"m": 18, "n": 60, "k": 7, "seed": 3333},
+        {"m": 16, "n": 64, "k": 8, "seed": 314159265},
+        {"m": 24, "n": 48, "k": 5, "seed": 271828182},
+        {"m": 18, "n": 60, "k": 7, "seed": 1414213562},
     ],
     inputs=lambda m, n, k, seed: [(m, k), (k, n)],
     reference=lambda a, b: np.maximum(a @ b, 0),

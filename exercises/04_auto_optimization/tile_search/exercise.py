@@ -23,7 +23,7 @@ def loads(rows, columns, m, n, k, **_):
 
 def sampled(work):
     if "SamplePerfectTile" not in work.trace:
-        return "This Schedule was not sampled. Return one that `draw_tiling` made."
+        return "This Schedule was not sampled. Return one from draw_tiling."
     return None
 
 
@@ -58,15 +58,15 @@ SPEC = Spec(
     order=2,
     title="A search with a cost model",
     statement="""
-Times are noisy, so this search goes by a cost model of our own. A matmul keeps a tile of `C`, `rows`
-by `columns`, in registers. For each `k` it loads `rows` values of `A` and `columns` values of `B`.
+Times are noisy, so this search goes by a cost model of our own. A matmul keeps a tile of `C`,
+`rows` by `columns`, in registers. For each `k` it loads `rows` values of `A` and `columns` of `B`.
 
 - The tile *fits* if `rows * columns + rows + columns` is at most `registers`.
 - Its *cost* is the number of loads in the whole matmul. Work out that formula yourself.
 
 The starter's `draw_tiling(program, seed)` gives a sampled Schedule, with its `rows` and `columns`.
-Complete `tile_search`, so that it returns the cheapest sample that fits. The seeds from 1 to 200 are
-enough to meet every tile.
+Complete `tile_search`, so that it returns the cheapest sample that fits. The seeds from 1 to 150
+are enough to meet every tile.
 """,
     hints=[
         "There are `(m // rows) * (n // columns)` tiles, and each runs through all of `k`.",
@@ -74,7 +74,7 @@ enough to meet every tile.
         "Keep the samples that fit, and take `min` by `(rows + columns) / (rows * columns)`.",
     ],
     cases=[
-        {"m": 8, "n": 16, "k": 4, "registers": 33},
+        {"m": 8, "n": 8, "k": 4, "registers": 33},
         {"m": 15, "n": 14, "k": 3, "registers": 32},
     ],
     inputs=lambda m, n, k, registers: [(m, k), (k, n)],

@@ -1,10 +1,13 @@
+import random
+
 from tvm import te
 
 import mlckit as mk
 
 
 def draw_tiling(program, seed):
-    sch = mk.schedule(program, seed=seed)
+    # TVM's first draw is nearly the same for all small seeds, so spread them out.
+    sch = mk.schedule(program, seed=random.Random(seed).randrange(1, 2**30))
     i, j, k = sch.get_loops("C")
     i_0, i_1 = sch.split(i, factors=sch.sample_perfect_tile(i, n=2, max_innermost_factor=16))
     j_0, j_1 = sch.split(j, factors=sch.sample_perfect_tile(j, n=2, max_innermost_factor=16))

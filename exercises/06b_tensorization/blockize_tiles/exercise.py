@@ -55,8 +55,8 @@ SPEC = Spec(
     order=1,
     title="A block of tiles",
     statement="""
-`blockize_tiles(sch)` is given a schedule of a matmul, with one block, `"C"`. Get it ready for a unit
-that adds the product of a 4 × 2 tile and a 2 × 8 tile to a 4 × 8 tile:
+`blockize_tiles(sch)` is given a schedule of a matmul, with one block, `"C"`. Get it ready for a
+unit that adds the product of a 4 × 2 tile and a 2 × 8 tile to a 4 × 8 tile:
 
 - one instance of a new block covers 4 values of `i`, 8 of `j` and 2 of `k`;
 - that block only adds. The zeroing has a block of its own.

@@ -76,6 +76,7 @@ class Search:
         """Run the student's function from here, so that an error in it has a plain traceback."""
         for tries_left in reversed(range(_FIRST_SAMPLES)):
             sch = Schedule(self._module, seed=self._seed())
+            sch.work_on(self._name)
             try:
                 result = space(sch)
                 break

@@ -50,7 +50,8 @@ class Track:
 
     def _reference(self, *inputs: Array) -> list[Array]:
         # A program with no thread bindings cannot run on a GPU.
-        where = self._where if self._cost.threads or self._where.config else resolve("cpu")
+        unbound = self._where.ran_on == "cuda" and not self._cost.threads
+        where = resolve("cpu") if unbound else self._where
         facts = self._ask(self._untuned, inputs, where, self._timeout * _BASELINE_PATIENCE, None)
         if "failure" in facts:
             raise ValueError(
