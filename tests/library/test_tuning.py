@@ -1,5 +1,6 @@
 import importlib.util
 import io
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -300,6 +301,20 @@ def test_the_guided_search_copes_with_failures_and_with_a_small_space(xgboost):
     assert sch.history.state == "exhausted"
     with pytest.raises(TuningError, match="wrong-result"):
         mk.tune(matmul_relu(), miscompiled)
+
+
+@pytest.mark.slow
+def test_an_interruption_inside_the_cost_model_keeps_the_best(xgboost, monkeypatch):
+    library = importlib.import_module("xgboost")
+    train = library.train
+
+    def interrupted(*arguments, **options):
+        signal.raise_signal(signal.SIGINT)
+        return train(*arguments, **options)
+
+    monkeypatch.setattr(library, "train", interrupted)
+    history = mk.tune(matmul_relu(), widths(4)).history
+    assert (history.state, len(history)) == ("interrupted", 3)
 
 
 _AFTERWARDS = """

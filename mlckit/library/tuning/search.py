@@ -3,6 +3,8 @@
 import contextlib
 import importlib.util
 import json
+import signal
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -121,7 +123,7 @@ class Search:
         workload = database.commit_workload(self._module)
         context.pre_tuning(self._trials, _BATCH, self._spaces, database, model)
         while len(self._results) < self._trials:
-            with _numpy_seeded(self._seed()):
+            with _interrupt_held(), _numpy_seeded(self._seed()):
                 batch = list(context.generate_measure_candidates() or ())
             if not batch:
                 return
@@ -134,7 +136,8 @@ class Search:
                 record = ms.database.TuningRecord(candidate.sch.trace, workload, [seconds])
                 database.commit_tuning_record(record)
             context.notify_runner_results(batch, results)
-            model.update(context, batch, results)
+            with _interrupt_held():
+                model.update(context, batch, results)
 
 
 def _context(module: Module, target: Node, generator: Node, seed: int) -> Node:
@@ -155,6 +158,22 @@ def _tvm_target(where: Target) -> Node:
         return gpu_target("cuda", find_device().arch)
     cores = psutil.cpu_count(logical=False) or 1
     return tvm.target.Target({"num-cores": cores} | json.loads(where.config))
+
+
+@contextlib.contextmanager
+def _interrupt_held() -> Iterator[None]:
+    """A KeyboardInterrupt in the cost model would come out of TVM as a RuntimeError."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if held:
+        signal.raise_signal(signal.SIGINT)
 
 
 @contextlib.contextmanager
