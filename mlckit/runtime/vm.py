@@ -47,7 +47,8 @@ class Compiled:
                 model, tvm.target.Target(json.loads(target.config)), relax_pipeline=pipeline
             )
         self.device = tvm.cuda(0) if target.ran_on == "cuda" else tvm.cpu()
-        self._machine = relax.VirtualMachine(built, self.device)
+        # Given `built` itself, TVM would call a C compiler for a model that has no kernels.
+        self._machine = relax.VirtualMachine(built.mod, self.device)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return list(_arrays_in(self._machine["main"](*self._upload(inputs))))
