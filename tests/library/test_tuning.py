@@ -216,6 +216,7 @@ def sometimes_refused(sch):
     sch.split(j, [sch.sample_categorical([1, 2, 4], [0.8, 0.1, 0.1]), 8])  # 1 × 8 is too few
 
 
+@pytest.mark.slow
 def test_samples_that_tvm_refuses_are_skipped():
     sch = tune(matmul_relu(), sometimes_refused)
     assert sorted(trial.decisions for trial in sch.history) == [(2,), (4,)]
