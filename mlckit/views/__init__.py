@@ -11,6 +11,7 @@ from mlckit.views import (
     reports,
     stepper,
     timings,
+    tuning,
 )
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "reports",
     "stepper",
     "timings",
+    "tuning",
 ]
