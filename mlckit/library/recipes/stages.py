@@ -1,0 +1,115 @@
+"""Finds the stages of an operator by what they do, and makes the moves that recipes share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir, tirx
+
+from mlckit.ir.nodes import constant
+from mlckit.ir.recording import Schedule
+
+Block = Any  # a Schedule's handle on a block
+Loop = Any  # and on a loop
+
+
+class Mismatch(Exception):
+    """The program is not of the form that a recipe is for. The text follows the word "but"."""
+
+
+def extent(sch: Schedule, loop: Loop) -> int:
+    size = constant(sch.get(loop).extent)
+    if size is None:
+        raise Mismatch(f"the size {sch.get(loop).extent} is not fixed.")
+    return int(size)
+
+
+def divisor(size: int, most: int) -> int:
+    """The largest divisor up to `most`. Such a tile needs no guard, and guards stop vectorizing."""
+    return max(factor for factor in range(1, most + 1) if size % factor == 0)
+
+
+def fuse(sch: Schedule, loops: Sequence[Loop]) -> Loop:
+    return loops[0] if len(loops) == 1 else sch.fuse(*loops)
+
+
+def stages(sch: Schedule) -> list[Block]:
+    """The blocks in program order, each of which must still have one plain loop for each axis."""
+    body = sch.mod[sch.func_working_on].body
+    if not isinstance(body, s_tir.SBlockRealize):
+        raise Mismatch("it has no blocks.")
+    blocks = list(sch.get_child_blocks(sch.get_sblock(body.block.name_hint)))
+    for block in blocks:
+        kinds = [sch.get(loop).kind for loop in sch.get_loops(block)]
+        if kinds != [tirx.ForKind.SERIAL] * len(sch.get(block).iter_vars):
+            name = sch.get(block).name_hint
+            raise Mismatch(f'block "{name}" does not have one plain loop for each of its axes.')
+    return blocks
+
+
+def axis_kinds(sch: Schedule, block: Block) -> str:
+    """As `T.axis.remap` spells them, such as "SSR"."""
+    axes = sch.get(block).iter_vars
+    return "".join("R" if axis.iter_type == tirx.IterVar.CommReduce else "S" for axis in axes)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A sum of products that accumulates in a buffer of its own."""
+
+    before: list[Block]  # such as padding
+    core: Block
+    store: Block  # writes the output, after whatever elementwise work follows the sum
+
+
+def contraction(sch: Schedule, axes: str, scope: str) -> Contraction:
+    """Give the one reduction, whose axes are as in "SSR", an accumulator in `scope`."""
+    blocks = stages(sch)
+    found = [axis_kinds(sch, block) for block in blocks]
+    if [kinds for kinds in found if "R" in kinds] != [axes]:
+        raise Mismatch(f"its blocks have the axes {found}, where one reduction {axes!r} is needed.")
+    at = found.index(axes)
+    before, core, after = blocks[:at], blocks[at], blocks[at + 1 :]
+    if not after:
+        return Contraction(before, core, sch.cache_write(core, 0, scope))
+    for block in after[:-1]:
+        sch.compute_inline(block)
+    sch.set_scope(core, 0, scope)
+    return Contraction(before, core, after[-1])
+
+
+def channels_last(sch: Schedule, conv: Block) -> bool:
+    """Whether a convolution's last output axis also runs through its weights, as in NHWC."""
+    block = sch.get(conv)
+    return bool(block.reads[-1].region[-1].min.same_as(block.iter_vars[3].var))
+
+
+@dataclass(frozen=True)
+class Softmax:
+    top: Block  # the largest element of each line
+    exp: Block
+    total: Block
+    result: Block
+    axis: int
+
+
+def softmax(sch: Schedule) -> Softmax:
+    blocks = stages(sch)
+    found = [axis_kinds(sch, block) for block in blocks]
+    if [kinds.count("R") for kinds in found] != [1, 0, 1, 0]:
+        raise Mismatch(
+            f"its blocks have the axes {found}: not a max, an exp, a sum and a division."
+        )
+    top = sch.get(blocks[0])
+    along = [index.min.same_as(top.iter_vars[-1].var) for index in top.reads[0].region]
+    if True not in along:
+        raise Mismatch(f'block "{top.name_hint}" does not reduce over one axis of its input.')
+    return Softmax(blocks[0], blocks[1], blocks[2], blocks[3], along.index(True))
+
+
+def scan_lines(sch: Schedule) -> Block:
+    """The block that sums one whole line."""
+    blocks = stages(sch)
+    if len(blocks) != 1 or set(axis_kinds(sch, blocks[0])) != {"S"}:
+        raise Mismatch("it is not one block, with a spatial axis for each line to be summed.")
+    return blocks[0]
