@@ -1,6 +1,17 @@
 """Draws records as HTML and as text. Importing this folder fills the display registry."""
 
-from mlckit.views import animation, errors, exercises, gif, gpu, graphs, reports, stepper, timings
+from mlckit.views import (
+    animation,
+    errors,
+    exercises,
+    gif,
+    gpu,
+    graphs,
+    reports,
+    stepper,
+    strategy,
+    timings,
+)
 
 __all__ = [
     "animation",
@@ -11,5 +22,6 @@ __all__ = [
     "graphs",
     "reports",
     "stepper",
+    "strategy",
     "timings",
 ]

@@ -1,0 +1,97 @@
+"""Puts a strategy's choice into a Relax model, as a rule for `relax.transform.LegalizeOps`."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from tvm import relax, tirx
+from tvm_ffi import structural_equal
+
+from mlckit.ir.nodes import constant
+from mlckit.ir.program import parameters, pick_function
+
+_OPAQUE = 8  # the pattern that FuseOps leaves alone: a scheduled function cannot be fused
+
+TensorKind = tuple[tuple[int, ...], str]  # a shape and a dtype
+
+
+class Legalizer:
+    """Replaces a call by the chosen function, or else does what TVM would have done."""
+
+    def __init__(self, choose: Callable[..., Any]) -> None:
+        self._choose = choose
+        self._made: dict[str, Any] = {}
+
+    @property
+    def choices(self) -> list[Any]:
+        """A Choice for each different call of fixed shapes that it has met, in order."""
+        return list(self._made.values())
+
+    def __call__(self, builder: Any, call: Any) -> Any:
+        inputs, output = [_kind(arg.ty) for arg in call.args], _kind(call.ty)
+        if output is not None and None not in inputs:
+            problem = (inputs, *_attributes(call))
+            key = repr((call.op.name, problem))
+            if key not in self._made:  # like layers are measured once, and get one answer
+                self._made[key] = self._choose(*problem)
+            if (choice := self._made[key]).name is not None:
+                return _call_choice(builder, call, choice, [*inputs, output])
+        own = call.op.get_attr("FLegalize")
+        return call if own is None else own(builder, call)
+
+
+def _kind(ty: Any) -> TensorKind | None:
+    """None for anything but a tensor whose sizes are fixed, from 1 up."""
+    if not isinstance(ty, relax.TensorType) or not isinstance(ty.shape, relax.ShapeExpr):
+        return None
+    sizes = tuple(int(constant(size) or 0) for size in ty.shape.values)
+    return (sizes, str(ty.dtype)) if all(sizes) and ty.dtype else None
+
+
+def _attributes(call: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that the call changed, which no compute may ignore, and the rest."""
+    if call.attrs is None:
+        return {}, {}
+    try:
+        maker: Any = reduce(getattr, call.op.name.split(".")[1:], relax.op)
+        usual = maker(*call.args).attrs
+    except (AttributeError, TypeError):  # some attribute has no default
+        usual = None
+    changed: dict[str, Any] = {}
+    unchanged: dict[str, Any] = {}
+    for name in _fields(call.attrs):
+        value = getattr(call.attrs, name)
+        same = usual is not None and structural_equal(value, getattr(usual, name))
+        (unchanged if same else changed)[name] = _plain(value)
+    return changed, unchanged
+
+
+def _fields(attrs: Any) -> list[str]:
+    return [field.name for field in type(attrs).__tvm_ffi_type_info__.fields]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, Sequence):
+        return tuple(map(_plain, value))
+    return value.value if isinstance(value, tirx.IntImm | tirx.FloatImm) else value
+
+
+def _call_choice(builder: Any, call: Any, choice: Any, wanted: Sequence[TensorKind | None]) -> Any:
+    module, name = pick_function(choice.program, None)
+    params = parameters(module, name)
+    if [(param.shape, param.dtype) for param in params] != wanted:
+        raise ValueError(
+            f'Implementation "{choice.name}" of {choice.op} has the parameters '
+            f"({'; '.join(map(str, params))}), but this {call.op.name} has the result {call.ty}."
+        )
+    function = module[name].without_attr("global_symbol")
+    if choice.program.trace.insts and not module.same_as(choice.program.start):
+        # Later passes must neither schedule it again nor fuse it.
+        function = function.with_attr({"tirx.is_scheduled": True, "op_pattern": _OPAQUE})
+    callee = builder.add_func(
+        function, re.sub(r"\W+", "_", f"{choice.op}_{choice.name}", flags=re.A)
+    )
+    return relax.call_tir(callee, list(call.args), call.ty)

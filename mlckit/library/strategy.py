@@ -1,0 +1,286 @@
+"""`mk.Strategy`: several implementations of one operator, and the rule that picks among them."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Integral
+from typing import Any, Literal
+
+from tvm import s_tir, te
+
+from mlckit.checks.bench import bench
+from mlckit.checks.build import build
+from mlckit.checks.check import check
+from mlckit.display import Displayed
+from mlckit.ir.program import Program, as_module, describe, pick_function
+from mlckit.ir.recording import Schedule
+from mlckit.library.families import Family, family_of
+from mlckit.library.legalize import Legalizer
+from mlckit.runtime.targets import resolve
+from mlckit.runtime.timing import Timings
+
+Shape = tuple[int, ...]
+Outcome = Literal["chosen", "outranked", "slower", "wrong", "target", "condition", "requirement"]
+
+NO_TIMES = (
+    "Nothing was measured: the simulator gives counts, not times, so priority decided. "
+    'mk.bench(choice.candidates, target="sim") compares the counts.'
+)
+
+
+@dataclass(frozen=True)
+class Implementation:
+    name: str
+    compute: Callable[..., Any]
+    schedule: Callable[..., Any] | None
+    family: Family | None  # None suits both
+    when: Callable[..., Any] | None
+    needs: str  # the condition, in words
+    priority: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What became of one implementation."""
+
+    name: str
+    priority: float
+    outcome: Outcome
+    reason: str
+    program: Schedule | None = None  # of one that fits
+    seconds: float | None = None  # of one that was measured
+
+
+@dataclass(frozen=True, repr=False)
+class Choice(Displayed):
+    """The outcome of `Strategy.choose`. Index it by name for an implementation's verdict."""
+
+    op: str
+    problem: str  # the inputs and options, in words
+    family: Family
+    verdicts: tuple[Verdict, ...]  # by falling priority
+    measured_on: str | None = None
+    note: str = ""
+
+    @property
+    def name(self) -> str | None:
+        """The winner's, or None if nothing fits."""
+        return next((v.name for v in self.verdicts if v.outcome == "chosen"), None)
+
+    @property
+    def program(self) -> Schedule:
+        """The winner's compute, with its schedule applied."""
+        if self.name is None:
+            reasons = "".join(f"\n  {v.name}: {v.reason}" for v in self.verdicts)
+            raise ValueError(f"No implementation of {self.op} fits {self.problem}.{reasons}")
+        return self.candidates[self.name]
+
+    @property
+    def candidates(self) -> dict[str, Schedule]:
+        """The programs of all that fit, ready for `mk.bench`."""
+        return {v.name: v.program for v in self.verdicts if v.program is not None}
+
+    def __getitem__(self, name: str) -> Verdict:
+        return {verdict.name: verdict for verdict in self.verdicts}[name]
+
+
+class Strategy(Displayed):
+    """The implementations of one operator.
+
+    With a NumPy `reference`, each must pass `mk.check` before it may win by being fast.
+    """
+
+    def __init__(self, op: str, reference: Callable[..., Any] | None = None) -> None:
+        self.op, self.reference = op, reference
+        self._added: dict[str, Implementation] = {}
+
+    @property
+    def implementations(self) -> list[Implementation]:
+        """By falling priority. Among equals, the one added first comes first."""
+        return sorted(self._added.values(), key=lambda each: -each.priority)
+
+    def add(
+        self,
+        name: str,
+        compute: Callable[..., Any],
+        schedule: Callable[..., Any] | None = None,
+        *,
+        target: Any = None,
+        when: Callable[..., Any] | None = None,
+        needs: str = "",
+        priority: float = 10,
+    ) -> "Strategy":
+        """Add an implementation, or replace the one of that name, so that a cell can be rerun.
+
+        `compute(*tensors)` gives a TE tensor or a whole program, and may refuse with ValueError
+        or an assertion. `schedule(sch)` works in place, or gives a new Schedule; it also gets
+        `target` if it has that parameter. `when(*shapes)` is the condition, and `needs` says it
+        in words. Without `target`, a schedule suits both families; no schedule suits only a CPU.
+        """
+        for role, given in (("compute", compute), ("schedule", schedule), ("when", when)):
+            if not callable(given) and (given is not None or role == "compute"):
+                raise TypeError(f"{role} must be a function, not {type(given).__name__}.")
+        if not isinstance(priority, int | float):
+            raise TypeError(f"priority must be a number, not {priority!r}.")
+        family = None if target is None else family_of(target)
+        if family is None and schedule is None:
+            family = "cpu"  # plain loops cannot run on a GPU
+        self._added[name] = Implementation(name, compute, schedule, family, when, needs, priority)
+        return self
+
+    def choose(
+        self,
+        *shapes: Sequence[int],
+        target: Any = "cpu",
+        dtype: str = "float32",
+        measure: bool = False,
+        **options: Any,
+    ) -> Choice:
+        """Pick for inputs of these shapes: by priority, or by timing all that fit.
+
+        `options`, such as `axis=0`, go to each compute and condition that has such a parameter.
+        An implementation whose compute lacks one of them does not fit.
+        """
+        inputs = [(_as_shape(shape), dtype) for shape in shapes]
+        return self._choose(inputs, options, {}, target=target, measure=measure)
+
+    def legalizer(self, target: Any = "cpu", *, measure: bool = False) -> Legalizer:
+        """For `relax.transform.LegalizeOps({"relax.matmul": strategy.legalizer()})`."""
+        family_of(target)  # a bad name should fail here, and not deep inside TVM's pass
+        return Legalizer(partial(self._choose, target=target, measure=measure))
+
+    def _choose(
+        self,
+        inputs: Sequence[tuple[Shape, str]],
+        options: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+        *,
+        target: Any,
+        measure: bool,
+    ) -> Choice:
+        """A compute has to take every one of `options`, and may also take `defaults`."""
+        verdicts = [_try(each, inputs, options, defaults, target) for each in self.implementations]
+        words = [describe(dtype, shape) for shape, dtype in inputs]
+        words += [f"{name}={value!r}" for name, value in options.items()]
+        choice = Choice(self.op, ", ".join(words), family_of(target), _by_priority(verdicts))
+        if not measure or choice.name is None:
+            return choice
+        if resolve(target).ran_on == "sim":
+            return replace(choice, note=NO_TIMES)
+        if self.reference is not None:
+            reference = _with_options(self.reference, {**defaults, **options})
+            verdicts = [_checked(verdict, reference, target) for verdict in verdicts]
+        return replace(
+            choice, verdicts=_by_time(verdicts, target), measured_on=resolve(target).ran_on
+        )
+
+
+def _as_shape(shape: Any) -> Shape:
+    whole = isinstance(shape, tuple | list) and all(isinstance(n, Integral) for n in shape)
+    if not whole or min(shape, default=1) < 1:
+        raise ValueError(
+            "choose takes the shape of each input, in sizes from 1 up, "
+            f"as in choose((4, 8), (8, 2)), but got {shape!r}."
+        )
+    return tuple(map(int, shape))
+
+
+def _taken(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options for which the function has a parameter."""
+    try:
+        params = inspect.signature(function).parameters
+    except ValueError:  # a ufunc, or a function of TVM's that is written in C++
+        return {}
+    takes_all = any(param.kind is param.VAR_KEYWORD for param in params.values())
+    return {name: value for name, value in options.items() if takes_all or name in params}
+
+
+def _with_options(function: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    taken = _taken(function, options)
+    return partial(function, **taken) if taken else function
+
+
+def _try(
+    each: Implementation,
+    inputs: Sequence[tuple[Shape, str]],
+    options: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    target: Any,
+) -> Verdict:
+    """Why this implementation does not fit, or else its scheduled program."""
+    verdict = partial(Verdict, each.name, each.priority)
+    offered = {**defaults, **options}
+    if each.family not in (None, family_of(target)):
+        return verdict("target", f"It is for a {str(each.family).upper()}.")
+    if unknown := sorted(options.keys() - _taken(each.compute, options).keys()):
+        return verdict("requirement", f"Its compute has no parameter {', '.join(unknown)}.")
+    tensors = [
+        te.placeholder(shape, dtype, name=chr(ord("A") + n))
+        for n, (shape, dtype) in enumerate(inputs)
+    ]
+    try:
+        # The requirements come first, so that a condition may rely on them, as on a shape's length.
+        made = _with_options(each.compute, offered)(*tensors)
+        if each.when and not _with_options(each.when, offered)(*(shape for shape, _ in inputs)):
+            why = f"It needs {each.needs}." if each.needs else "Its condition is false."
+            return verdict("condition", why)
+        program = [*tensors, made] if isinstance(made, te.Tensor) else made
+        return verdict("chosen", "", _scheduled(each, program, target))
+    except s_tir.ScheduleError:
+        raise  # a fault in the schedule, which passing it over would hide
+    except (ValueError, AssertionError) as refusal:
+        return verdict("requirement", str(refusal).strip() or "One of its assertions fails.")
+
+
+def _scheduled(each: Implementation, program: Program, target: Any) -> Schedule:
+    sch = Schedule(as_module(program))
+    sch.work_on(pick_function(program, None)[1])
+    if each.schedule is None:
+        return sch
+    result = _with_options(each.schedule, {"target": target})(sch)
+    if isinstance(result, s_tir.Schedule) and not isinstance(result, Schedule):
+        return Schedule(result.mod)
+    return result if isinstance(result, Schedule) else sch
+
+
+def _by_priority(verdicts: Sequence[Verdict]) -> tuple[Verdict, ...]:
+    fitting = [verdict for verdict in verdicts if verdict.outcome == "chosen"]
+
+    def ranked(verdict: Verdict) -> Verdict:
+        best = fitting[0]
+        if verdict is best:
+            alone = len(fitting) == 1
+            why = "It alone fits." if alone else "Of those that fit, it has the highest priority."
+            return replace(verdict, reason=why)
+        tied = verdict.priority == best.priority
+        why = "has the same priority, and was added first" if tied else "has a higher priority"
+        return replace(verdict, outcome="outranked", reason=f"It fits, but {best.name} {why}.")
+
+    return tuple(ranked(v) if v.outcome == "chosen" else v for v in verdicts)
+
+
+def _checked(verdict: Verdict, reference: Callable[..., Any], target: Any) -> Verdict:
+    if verdict.program is None or (report := check(verdict.program, reference, target)).ok:
+        return verdict
+    first = report.findings[0]
+    why = f"It fails mk.check. {first.kind}: {first.message.splitlines()[0]}"
+    return replace(verdict, outcome="wrong", reason=why, program=None)
+
+
+def _by_time(verdicts: Sequence[Verdict], target: Any) -> tuple[Verdict, ...]:
+    kernels = {v.name: build(v.program, target) for v in verdicts if v.program is not None}
+    if not kernels:
+        return tuple(verdicts)
+    timings = bench(kernels, target)
+    assert isinstance(timings, Timings)
+    best = min(timings, key=lambda timing: timing.median)
+
+    def timed(verdict: Verdict) -> Verdict:
+        seconds = timings[verdict.name].median
+        if verdict.name == best.label:
+            return replace(verdict, reason="It was the fastest.", seconds=seconds)
+        why = f"It took {seconds / best.median:.2f}× as long as {best.label}."
+        return replace(verdict, outcome="slower", reason=why, seconds=seconds)
+
+    return tuple(timed(v) if v.name in kernels else v for v in verdicts)
