@@ -1,0 +1,71 @@
+import numpy as np
+
+from mlckit.grading import Requirement, Spec
+from mlckit.grading.structure import reduction, shared_loops, writers
+
+
+def store(nest):
+    output = [buffer for buffer in nest.buffers if buffer.role == "output"][-1]
+    return writers(nest, output.name)[-1]
+
+
+def one_scratch_buffer(work):
+    scratch = [buffer.name for buffer in work.nest.buffers if buffer.role == "scratch"]
+    if len(scratch) > 1:
+        return (
+            f"There are {len(scratch)} scratch buffers: {', '.join(scratch)}. The sums need one.\n"
+            "Inline the stage that adds the bias."
+        )
+    return None
+
+
+def common_loops(nest):
+    total, last = reduction(nest), store(nest)
+    return [] if total is last else shared_loops(nest, total, last)
+
+
+def finishes_each_row(work):
+    if np.prod([loop.extent for loop in common_loops(work.nest)]) < work.case["m"]:
+        return (
+            "More than one row of sums is made before ReLU sees the first.\n"
+            "Move the last block under the product's loop over rows."
+        )
+    return None
+
+
+def parallel_rows(work):
+    if not any(loop.kind == "parallel" for loop in common_loops(work.nest)):
+        return "No parallel loop holds both the product and ReLU."
+    return None
+
+
+SPEC = Spec(
+    format=1,
+    kind="program",
+    order=2,
+    title="A fused operator and its schedule",
+    statement="""
+Write `fused_dense_operator(m, n, k)`. Compose `max(X @ W.T + Bias, 0)` from TOPI's operators, over
+`X[m, k]`, `W[n, k]`, `Bias[n]` and the output `[m, n]`. Return a **schedule** of it in which:
+
+- there is only one scratch buffer, for the sums;
+- each row is finished, bias and ReLU included, before the next is begun;
+- one parallel loop holds all of that work.
+
+`mk.show(fused_dense_operator(4, 6, 5))` shows the names that TOPI gave the blocks.
+""",
+    hints=[
+        "The three operators are `topi.nn.dense`, `topi.add` and `topi.nn.relu`.",
+        'The blocks are `"T_matmul_NT"`, `"T_add"` and `"compute"`. `compute_inline` removes one.',
+        "`reverse_compute_at` moves ReLU under the product's first loop. Make that loop parallel.",
+    ],
+    cases=[{"m": 8, "n": 8, "k": 8}, {"m": 5, "n": 12, "k": 7}],
+    inputs=lambda m, n, k: [(m, k), (n, k), (n,)],
+    reference=lambda x, w, bias: np.maximum(x @ w.T + bias, 0),
+    value_points=2,
+    requirements=[
+        Requirement("One scratch buffer", 2, one_scratch_buffer),
+        Requirement("Each row is finished before the next", 2, finishes_each_row),
+        Requirement("One parallel loop holds all the work", 1, parallel_rows),
+    ],
+)

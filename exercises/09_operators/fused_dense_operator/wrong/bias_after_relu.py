@@ -1,0 +1,18 @@
+# The stages are in the wrong order.
+# Expected: wrong-result
+from tvm import te, topi
+
+import mlckit as mk
+
+
+def fused_dense_operator(m, n, k):
+    X = te.placeholder((m, k), "float32", name="X")
+    W = te.placeholder((n, k), "float32", name="W")
+    Bias = te.placeholder((n,), "float32", name="Bias")
+    Out = topi.add(topi.nn.relu(topi.nn.dense(X, W)), Bias)
+    sch = mk.schedule([X, W, Bias, Out])
+    sch.compute_inline("compute")
+    row = sch.get_loops("T_matmul_NT")[0]
+    sch.reverse_compute_at("T_add", row)
+    sch.parallel(row)
+    return sch

@@ -1,0 +1,19 @@
+# The bias is moved, but still has a buffer of its own.
+# Expected: requirement
+# Says: scratch buffers
+from tvm import te, topi
+
+import mlckit as mk
+
+
+def fused_dense_operator(m, n, k):
+    X = te.placeholder((m, k), "float32", name="X")
+    W = te.placeholder((n, k), "float32", name="W")
+    Bias = te.placeholder((n,), "float32", name="Bias")
+    Out = topi.nn.relu(topi.add(topi.nn.dense(X, W), Bias))
+    sch = mk.schedule([X, W, Bias, Out])
+    row = sch.get_loops("T_matmul_NT")[0]
+    sch.reverse_compute_at("T_add", row)
+    sch.reverse_compute_at("compute", row)
+    sch.parallel(row)
+    return sch

@@ -1,0 +1,19 @@
+from tvm import relax, topi
+
+import mlckit as mk
+
+
+def matmul_strategy(mod):
+    def rows(sch):
+        sch.parallel(sch.get_loops("T_matmul_NN")[0])
+
+    def vectors(sch):
+        _, j, k = sch.get_loops("T_matmul_NN")
+        j_0, j_1 = sch.split(j, factors=[None, 8])
+        sch.reorder(k, j_0, j_1)
+        sch.vectorize(j_1)
+
+    strategy = mk.Strategy("matmul")
+    strategy.add("rows", topi.nn.matmul, rows, when=lambda a, b: a[0] >= 16)
+    strategy.add("vectors", topi.nn.matmul, vectors, when=lambda a, b: b[1] % 8 == 0, priority=20)
+    return relax.transform.LegalizeOps({"relax.matmul": strategy.legalizer()})(mod)
