@@ -129,6 +129,11 @@ class Strategy(Displayed):
         self._added[name] = Implementation(name, compute, schedule, family, when, needs, priority)
         return self
 
+    def remove(self, name: str) -> None:
+        if name not in self._added:
+            raise ValueError(f"{self.op} has no implementation {name!r}: only {list(self._added)}.")
+        del self._added[name]
+
     def choose(
         self,
         *shapes: Sequence[int],
@@ -215,22 +220,31 @@ def _try(
         return verdict("target", f"It is for a {str(each.family).upper()}.")
     if unknown := sorted(options.keys() - _taken(each.compute, options).keys()):
         return verdict("requirement", f"Its compute has no parameter {', '.join(unknown)}.")
+    if unmet := _unmet_condition(each, [shape for shape, _ in inputs], offered):
+        return verdict("condition", unmet)
     tensors = [
         te.placeholder(shape, dtype, name=chr(ord("A") + n))
         for n, (shape, dtype) in enumerate(inputs)
     ]
     try:
-        # The requirements come first, so that a condition may rely on them, as on a shape's length.
         made = _with_options(each.compute, offered)(*tensors)
-        if each.when and not _with_options(each.when, offered)(*(shape for shape, _ in inputs)):
-            why = f"It needs {each.needs}." if each.needs else "Its condition is false."
-            return verdict("condition", why)
         program = [*tensors, made] if isinstance(made, te.Tensor) else made
         return verdict("chosen", "", _scheduled(each, program, target))
     except s_tir.ScheduleError:
         raise  # a fault in the schedule, which passing it over would hide
     except (ValueError, AssertionError) as refusal:
         return verdict("requirement", str(refusal).strip() or "One of its assertions fails.")
+
+
+def _unmet_condition(
+    each: Implementation, shapes: Sequence[Shape], options: Mapping[str, Any]
+) -> str | None:
+    try:
+        if each.when is None or _with_options(each.when, options)(*shapes):
+            return None
+    except (IndexError, ValueError) as error:  # as when it was written for matrices, not vectors
+        return f"Its condition does not apply to these shapes ({error})."
+    return f"It needs {each.needs}." if each.needs else "Its condition is false."
 
 
 def _scheduled(each: Implementation, program: Program, target: Any) -> Schedule:
@@ -261,7 +275,12 @@ def _by_priority(verdicts: Sequence[Verdict]) -> tuple[Verdict, ...]:
 
 
 def _checked(verdict: Verdict, reference: Callable[..., Any], target: Any) -> Verdict:
-    if verdict.program is None or (report := check(verdict.program, reference, target)).ok:
+    if verdict.program is None:
+        return verdict
+    report = check(verdict.program, reference, target)
+    if any(finding.kind == "too-large" for finding in report.findings):
+        report = check(verdict.program, reference, target, sanitize=False)  # its values, at least
+    if report.ok:
         return verdict
     first = report.findings[0]
     why = f"It fails mk.check. {first.kind}: {first.message.splitlines()[0]}"

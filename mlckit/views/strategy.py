@@ -12,7 +12,7 @@ _LOOKS = {
     "chosen": ("passed", "✓", "chosen"),
     "outranked": ("partial", "○", "outranked"),
     "slower": ("partial", "○", "slower"),
-    "wrong": ("failed", "✗", "wrong"),
+    "wrong": ("failed", "✗", "failed its check"),
     "target": ("missing", "–", "other target"),
     "condition": ("missing", "–", "condition not met"),
     "requirement": ("missing", "–", "refused"),

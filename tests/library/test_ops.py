@@ -43,6 +43,16 @@ def test_sizes_come_in_the_order_of_the_exercises():
     assert shapes(mk.ops.cumsum((np.int64(2), 3))) == [(2, 3), (2, 3)]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", [call("conv2d", 1, 2, 4, 4, 2, 3, padding=1), call("cumsum", 3, 4)], ids=str
+)
+def test_the_views_take_them(case):
+    assert len(mk.accesses(case.program).writes("C")) >= 12
+    assert mk.threads(case.scheduled("sim")).findings == ()
+    assert mk.steps(case.scheduled("cpu"), show="python")._repr_html_()
+
+
 def test_softmax_survives_large_inputs():
     x = np.array([[1000, 1001, 999]], "float32")
     np.testing.assert_allclose(mk.build(mk.ops.softmax(1, 3))(x), softmax(x), rtol=1e-5)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,25 +55,30 @@ def test_a_tie_goes_to_the_first_and_a_name_can_be_replaced(matmul):
     assert "added first" in matmul.choose((4, 6), (6, 8))["later"].reason
     matmul.add("later", compute.matmul, priority=21)
     assert matmul.choose((4, 6), (6, 8)).name == "later"
-    assert len(matmul.implementations) == 4
+    matmul.remove("later")
+    assert matmul.choose((4, 6), (6, 8)).name == "tiles"
+
+
+def test_a_condition_guards_its_compute(matmul):
+    matmul.add("guarded", lambda a, b: 1 / 0, when=wide, priority=99)
+    assert matmul.choose((4, 6), (6, 7)).name == "rows"
 
 
 def test_when_nothing_fits_every_reason_is_given(matmul):
-    choice = matmul.choose((4, 6), (6,))  # the condition alone would raise IndexError
+    choice = matmul.choose((4, 6), (6,))  # on which the condition raises IndexError
     assert choice.name is None
     assert "nothing fits" in repr(choice)
-    with pytest.raises(ValueError, match=r"(?s)tiles: .*2-dimensional.*plain: "):
+    with pytest.raises(ValueError, match=r"(?s)tiles: .*does not apply.*plain: .*2-dimensional"):
         _ = choice.program
 
 
 def test_options_reach_those_that_take_them():
-    strategy = mk.Strategy("softmax")
+    strategy = mk.Strategy("softmax", reference=softmax)
     strategy.add("last only", lambda a: topi.nn.softmax(a), priority=30)
     strategy.add("late", compute.softmax, when=lambda a, axis: axis > 0, priority=20)
     strategy.add("whole program", lambda a, axis: mk.ops.softmax(*map(int, a.shape), axis=axis))
-    choice = strategy.choose((3, 4), axis=0)
+    choice = strategy.choose((3, 4), axis=0, measure=True)
     assert list(outcomes(choice).values()) == ["requirement", "condition", "chosen"]
-    assert findings(choice.program, lambda a: softmax(a, 0)) == []
 
 
 def test_a_broken_schedule_is_not_passed_over(matmul):
@@ -86,6 +92,8 @@ def test_bad_arguments(matmul):
         matmul.choose(4, 6, 8)
     with pytest.raises(TypeError, match="compute must be a function"):
         matmul.add("called", None)
+    with pytest.raises(ValueError, match="no implementation 'tile'"):
+        matmul.remove("tile")
     with pytest.raises(ValueError, match="Unknown target"):
         matmul.legalizer("tpu")
 
@@ -211,3 +219,12 @@ def test_a_strategy_loads_nothing_that_an_answer_may_be_barred_from():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "mlckit.library.strategy" in loaded
     assert not {"mlckit.library.ops", "mlckit.library.recipes"} & set(loaded)
+
+
+def test_the_example_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs/operators.md").read_text("utf-8")
+    names = {}
+    exec(page.split("```python\n")[1].split("```")[0], names)
+    assert names["choice"].name == "tiles"
+    lowered = names["legalize"](model(relax.op.matmul, (4, 6), (6, 8)))
+    assert function_names(lowered) == ["matmul_tiles"]

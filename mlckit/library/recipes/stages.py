@@ -74,7 +74,8 @@ def contraction(sch: Schedule, axes: str, scope: str) -> Contraction:
         return Contraction(before, core, sch.cache_write(core, 0, scope))
     for block in after[:-1]:
         sch.compute_inline(block)
-    sch.set_scope(core, 0, scope)
+    if scope != "global":
+        sch.set_scope(core, 0, scope)
     return Contraction(before, core, after[-1])
 
 
