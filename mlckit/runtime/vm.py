@@ -14,7 +14,7 @@ from tvm import relax
 from mlckit.ir import models
 from mlckit.ir.calls import outside_calls
 from mlckit.ir.lowering import gpu_target
-from mlckit.ir.program import Array, Module
+from mlckit.ir.program import Array, Module, function_names
 from mlckit.runtime.cuda import device
 from mlckit.runtime.cuda.driver import find_device
 from mlckit.runtime.targets import Target, resolve, use_every_core
@@ -35,6 +35,11 @@ class Compiled:
             tvm.register_global_func(
                 name, partial(_call_numpy, numpy_function(name)), override=True
             )
+        if not function_names(model):
+            # With no TensorIR, TVM links an empty C file by running g++, which the sandbox bars.
+            model = model.clone()
+            idle = tvm.tirx.PrimFunc([], tvm.tirx.Evaluate(0))
+            model["mlckit_idle"] = idle.with_attr("global_symbol", "mlckit_idle")
         # For a GPU, the default pipeline would fuse and schedule the kernels again.
         pipeline = relax.get_pipeline("default_build")
         if target.ran_on == "cuda":
