@@ -10,6 +10,7 @@ from mlckit.views import (
     graphs,
     reports,
     stepper,
+    strategy,
     timings,
     tuning,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "graphs",
     "reports",
     "stepper",
+    "strategy",
     "timings",
     "tuning",
 ]
