@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LESSONS := notebooks/01_primitive_tensor_function.ipynb notebooks/02_tensorir.ipynb
 NBVAL := --nbval-lax --nbval-current-env
+PARALLEL := -n auto --maxprocesses 4
 
 .PHONY: lab test test-slow lint bench exercises
 
@@ -10,11 +11,11 @@ lab: $(VENV)/.test  ## open the course; DIR=... chooses your folder, and ARGS=..
 	$(BIN)/mlckit lab $(if $(DIR),"$(DIR)") $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadscope -m "not slow and not cuda" $(NBVAL) tests $(LESSONS)
+	$(BIN)/pytest $(PARALLEL) --dist loadscope -m "not slow and not cuda" $(NBVAL) tests $(LESSONS)
 
 test-slow: $(VENV)/.dev  ## the other notebooks, the browser, the GPU oracles, and fresh installs
-	$(BIN)/pytest -m "slow or cuda" tests
-	$(BIN)/pytest $(NBVAL) $(addprefix --ignore ,$(LESSONS)) notebooks exercises/*.ipynb
+	$(BIN)/pytest $(PARALLEL) --dist loadfile -m "slow or cuda" tests
+	$(BIN)/pytest $(PARALLEL) --dist loadscope $(NBVAL) $(addprefix --ignore ,$(LESSONS)) notebooks exercises/*.ipynb
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

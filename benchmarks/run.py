@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for its programs
 
-BENCHMARKS = ("stepper", "checker", "views", "simulator", "classroom", "tuning")
+BENCHMARKS = ("stepper", "checker", "views", "simulator", "classroom", "tuning", "recipes")
 
 print("| What | Ours | Peer | Peer's | Ours ÷ peer | Goal |\n| :-- | --: | :-- | --: | --: | :-- |")
 for name in sys.argv[1:] or BENCHMARKS:
