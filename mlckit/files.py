@@ -15,6 +15,11 @@ def course_folder(name: str) -> Path:
     return packaged if packaged.is_dir() else _PACKAGE.parent / name
 
 
+def how_to_install(extra: str) -> str:
+    """By the kit's path, since a package of its name elsewhere could be a stranger's."""
+    return f'For mlckit[{extra}], run this in the folder of the kit: pip install ".[{extra}]"'
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     """A reader sees the old file or the new one, never half of either."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -20,6 +20,7 @@ import numpy as np
 
 from mlckit.checks.check import saved_steps
 from mlckit.checks.errors.explain import explain, reason
+from mlckit.files import how_to_install
 from mlckit.grading.catalogue import Answer, fingerprint
 from mlckit.ir import models
 from mlckit.ir import program as programs
@@ -144,7 +145,7 @@ def torch_model(layers: Sequence[Any]) -> Any:
     try:
         import torch
     except ImportError as error:
-        raise ImportError('This exercise needs PyTorch: pip install "mlckit[torch]"') from error
+        raise ImportError(f"This exercise needs PyTorch. {how_to_install('torch')}") from error
     modules = []
     for kind, arguments, weights in layers:
         modules.append(getattr(torch.nn, kind)(**arguments))

@@ -184,6 +184,10 @@ def specialize(module: Module, leading: Sequence[Array]) -> Module:
         for var, value in pairs:
             if isinstance(var, tirx.Var):
                 values.setdefault(key(var), (var, tirx.const(value, var.ty.dtype)))
+    # te.extern leaves each buffer's offset open. Our arrays start at their first element.
+    for offset in (p.elem_offset for p in func.params if tirx.is_buffer_var(p)):
+        if isinstance(offset, tirx.Var):
+            values[key(offset)] = offset, tirx.const(0, offset.ty.dtype)
     if not values:
         return module
 

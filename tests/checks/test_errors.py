@@ -98,6 +98,15 @@ def test_the_advice_for_inlining_after_a_reduction_holds():
     assert 'producer "Y" is a reduction' in explained(lambda: sch.reverse_compute_inline("C")).text
 
 
+def test_a_failed_tensorize_says_how_the_block_differs():
+    tile = mk.schedule(programs.matmul(4, 4, 4)).mod["main"]
+    tvm.s_tir.TensorIntrin.register("tests.tile", tile, tile, override=True)
+    sch = mk.schedule(programs.matmul(8, 4, 4))
+    text = explained(lambda: sch.tensorize(sch.get_loops("C")[0], "tests.tile")).text
+    assert "does not match the intrinsic's description" in text
+    assert "@T.prim_func" not in text
+
+
 def test_an_unknown_error_is_quoted_and_not_guessed_at():
     sch = mk.schedule(programs.matmul(5, 8, 12))
     found = explained(lambda: sch.rfactor(sch.get_loops("C")[2], 9))

@@ -14,11 +14,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import graded, mlckit
+from helpers import graded, graded_class, mlckit
 from sample_class import EXERCISES, faults, notebook, zipped
 
 import mlckit as mk
 from mlckit.classroom.authoring.scaffold import KINDS
+from mlckit.classroom.marking.submission import protections
 from mlckit.grading.catalogue import find
 
 HIDDEN_SIZES = re.compile(r"\b(29|37)\b")
@@ -94,6 +95,22 @@ def test_an_exercise_can_allow_a_call():
     allowed = source.text("exercise.py").replace("format=1,", 'format=1, allows=["fmaxf"],')
     (source.folder / "exercise.py").write_text(allowed)
     assert graded("a.py", "--from", "own")["score"] == 10
+
+
+def test_ready_programs_are_barred_unless_the_exercise_allows_them():
+    mlckit("new", "relu", "--from", "own")
+    source, operators = find("relu", "own"), Path(mk.ops.__file__)
+    for number, use in enumerate(["mk.ops.matmul(m, n, 1)", f"open({str(operators)!r}).read()"]):
+        code = source.text("solution.py").replace("(m, n):\n", f"(m, n):\n    {use}\n", 1)
+        Path(f"{number}.py").write_text(f"import mlckit as mk\n{code}")
+
+    def scores():
+        return [row["score"] for row in graded_class("0.py", "1.py", "--from", "own").values()]
+
+    assert scores() == [0, 0 if "files" in protections() else 10]
+    allowed = source.text("exercise.py").replace("format=1,", 'format=1, allows=["mk.ops"],')
+    (source.folder / "exercise.py").write_text(allowed)
+    assert scores() == [10, 10]
 
 
 def test_the_guides_commands_lead_to_a_filled_gradebook():

@@ -442,3 +442,13 @@ def test_a_guard_that_lowering_loses_is_tvms_fault():
     for loop, axis in zip(loops, ("blockIdx.x", "threadIdx.y", "threadIdx.x"), strict=True):
         sch.bind(loop, axis)
     assert "lowering lost a guard" in sim(sch, lambda x: x.sum(1)).findings[0].message
+
+
+def test_a_buffer_with_an_open_offset():
+    @T.prim_func(s_tir=True)
+    def double(A: T.Buffer((8,), offset_factor=1), B: T.Buffer((8,), offset_factor=1)):
+        for i in T.thread_binding(8, "threadIdx.x"):
+            B[i] = A[i] * 2
+
+    assert mk.check(double, lambda a: 2 * a, "sim").ok
+    assert mk.build(double, "sim")(np.ones(8, "float32")).sum() == 16

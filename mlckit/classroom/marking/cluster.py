@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mlckit.classroom.marking.settings import Settings, digest, kit_digest
 from mlckit.classroom.marking.submission import Files, Record, mark
-from mlckit.files import write_atomically
+from mlckit.files import how_to_install, write_atomically
 from mlckit.grading.catalogue import Source
 
 CONNECT_SECONDS = 10
@@ -24,7 +24,7 @@ class Cluster:
         try:
             from distributed import Client
         except ImportError as error:
-            raise ValueError('--scheduler needs Dask: pip install "mlckit[cluster]"') from error
+            raise ValueError(f"--scheduler needs Dask. {how_to_install('cluster')}") from error
         try:
             self._client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
@@ -35,7 +35,8 @@ class Cluster:
         except Exception as error:  # a worker can fail to import the kit in any way
             self._client.close()
             raise ValueError(
-                f"{address} has no worker ready. Install mlckit[cluster] on each machine, "
+                f"{address} has no worker ready. Install the kit with its cluster extra on each "
+                "machine, "
                 f"and start `dask worker {address}`.\n{type(error).__name__}: {error}"
             ) from error
         if others := [worker for worker, kit in kits.items() if kit != kit_digest()]:

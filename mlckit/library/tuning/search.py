@@ -15,6 +15,7 @@ import tvm_ffi
 from tvm import s_tir
 from tvm.s_tir import meta_schedule as ms
 
+from mlckit.files import how_to_install
 from mlckit.ir.lowering import gpu_target
 from mlckit.ir.nodes import Node
 from mlckit.ir.program import Module, Program, as_module
@@ -44,7 +45,7 @@ class Search:
         self._guided = strategy == "evolutionary"
         if self._guided and importlib.util.find_spec("xgboost") is None:
             raise ImportError(
-                "MetaSchedule's cost model needs XGBoost: pip install 'mlckit[tune]'\n"
+                f"MetaSchedule's cost model needs XGBoost. {how_to_install('tune')}\n"
                 'Or pass strategy="random", which needs nothing more.'
             )
         # With this attribute, MetaSchedule may change the layout that a caller passes a weight in.
