@@ -26,7 +26,9 @@ def wrong_result(name: str, got: Array, expected: Array, wrong: Array, slack: Ar
         pattern = next(
             _patterns(name, got.astype(float), expected.astype(float), wrong, slack), None
         )
-    lines.append(pattern or "Work out the first of these by hand, following the program's indices.")
+    lines.append(
+        pattern or "Work out the first of these by hand, following the program step by step."
+    )
     return Finding("wrong-result", "\n".join(lines), _map(name, wrong, "wrong"))
 
 

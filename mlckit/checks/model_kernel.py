@@ -88,7 +88,16 @@ class ModelKernel(Kernel):
             raise TypeError(
                 f"The model takes {len(params)} inputs ({listed}), but got {len(arguments)}."
             )
-        return list(map(as_argument, params, arguments))
+        inputs, seen = list(map(as_argument, params, arguments)), dict[str, tuple[int, str]]()
+        for param, array in zip(params, inputs, strict=True):
+            for symbol, size in zip(param.shape, array.shape, strict=True):
+                if isinstance(symbol, str) and symbol.isidentifier():
+                    first, owner = seen.setdefault(symbol, (size, param.name))
+                    if first != size:
+                        raise ValueError(
+                            f"{symbol} is {first} in {owner}, but {size} in {param.name}."
+                        )
+        return inputs
 
     @staticmethod
     def _shapes(arrays: Sequence[Array]) -> object:

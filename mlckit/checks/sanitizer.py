@@ -96,6 +96,12 @@ def _cause_and_move(site: Site, index: list[int], values: list[int], log: Array)
     if site.kind == "out-of-bounds":
         axis = int(np.argmax([not 0 <= i < int(n) for i, n in zip(index, site.shape, strict=True)]))
         culprit = site.indices[axis]
+        if "[" in culprit.text:
+            return (
+                f"{access}, but {site.name} has shape {site.shape}",
+                f"The index {culprit.text} comes from data. If that is an input, pass valid ones "
+                "with inputs=.",
+            )
         against = f"the extent of {_loops(culprit.loops)}" if culprit.loops else "that shape"
         return (
             f"{access}, but {site.name} has shape {site.shape}",

@@ -127,12 +127,16 @@ class _Reader:
             return (self.add(expr, "constant", ""),) if is_tensor else ()
         parts = getattr(expr, "args", None) or getattr(expr, "fields", None)
         if parts is None:
-            parts = [var for var in find(expr, tvm.ir.Var) if key(var) in self.names]
+            parts = {key(v): v for v in find(expr, tvm.ir.Var) if key(v) in self.names}.values()
         return tuple(name for part in parts for name in self.operands(part))
 
     def operation(self, expr: Node) -> tuple[Kind, str]:
         if isinstance(expr, relax.TupleGetItem):
             return "other", f"item {expr.index}"
+        if isinstance(expr, relax.If):
+            branches = (find(side, tvm.ir.Call) for side in (expr.true_branch, expr.false_branch))
+            then, otherwise = (", ".join(self.operation(c)[1] for c in calls) for calls in branches)
+            return "other", f"if: {then or '–'} | else: {otherwise or '–'}"
         if not isinstance(expr, tvm.ir.Call):
             return "other", "constant" if isinstance(expr, tvm.ir.GenericConst) else type(
                 expr

@@ -45,7 +45,7 @@ def _leaders(history: History) -> Table:
         for trial in history.ranking[:_LEADERS]
     ]
     note = "These leaders were timed again, in turns, to pick the winner." * bool(history.finals)
-    return Table("", ("", "time", "decisions"), rows, note)
+    return Table("", ("", "timed again" if history.finals else "time", "decisions"), rows, note)
 
 
 def _decision(decision: Any) -> str:
@@ -65,6 +65,9 @@ def _chart(history: History) -> Any:
         best = list(accumulate(times, min))
         line = [*numbers, len(history)], [*best, best[-1]]
         axes.step(*line, where="post", color=ORANGE, label="best so far")
+    if history.finals and (winner := history.best):
+        ring = {"markersize": 11, "fillstyle": "none", "color": ORANGE, "label": "winner"}
+        axes.plot(winner.number, timed[winner.number] / size, "o", **ring)
     if history.baseline:
         axes.axhline(history.baseline / size, color=INK, linestyle="--", lw=1, label="untuned")
     if failed := [trial.number for trial in history if trial.failure]:
@@ -78,7 +81,7 @@ def _chart(history: History) -> Any:
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
     axes.yaxis.set_major_formatter("{x:,g}")
     axes.yaxis.set_minor_formatter(NullFormatter())
-    figure.legend(loc="outside upper right", ncols=4, frameon=False, labelcolor=INK)
+    figure.legend(loc="outside upper right", ncols=5, frameon=False, labelcolor=INK)
     return figure
 
 

@@ -89,6 +89,33 @@ def test_dlight_makes_a_model_fit_for_the_simulator():
     assert "__global__" in mk.build(bound, "sim").source()
 
 
+def test_branches_and_shared_sizes():
+    @R.function
+    def main(
+        c: R.Tensor((), "bool"), x: R.Tensor(("n",), "float32"), y: R.Tensor(("n",), "float32")
+    ):
+        if c:
+            z = R.add(x, y)
+        else:
+            z = R.negative(x)
+        return z
+
+    assert "if: add | else: negative(c, x, y)" in repr(mk.show(main))
+    kernel, x = mk.build(main), np.ones(3, "float32")
+    assert [kernel(np.array(c), x, x)[0] for c in (True, False)] == [2, -1]
+    with pytest.raises(ValueError, match="n is 3 in x, but 2 in y"):
+        kernel(np.array(True), x, x[:2])
+
+
+def test_an_index_from_random_inputs_is_not_blamed_on_a_loop():
+    @R.function
+    def main(table: R.Tensor((4, 2), "float32"), ids: R.Tensor((3,), "int64")):
+        return R.take(table, ids, axis=0)
+
+    assert "inputs=" in mk.check(main, lambda t, i: t[i % 4]).findings[0].message
+    assert mk.check(main, lambda t, i: t[i], inputs=[np.eye(4, 2, dtype="float32"), [3, 0, 1]]).ok
+
+
 def test_library_calls():
     def named(name):
         return calling(lambda _, x: relax.call_dps_packed(name, [x], x.ty))

@@ -66,7 +66,7 @@ and vectorize that. Leave the rest as it is.
     start=start,
     reference=lambda x, w0, w1: np.maximum(x @ w0, 0) @ w1,
     requirements=[
-        Requirement("hidden is vectorized along its rows", 0, along_rows),
-        Requirement("The rest is unchanged", 6, rest_unchanged),
+        Requirement("hidden is vectorized along its rows", 6, along_rows),
+        Requirement("The rest is unchanged", 0, rest_unchanged),
     ],
 )

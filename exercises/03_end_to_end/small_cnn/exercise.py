@@ -26,7 +26,9 @@ operators:
 3. take the maximum of each 2 × 2 tile (`R.nn.max_pool2d`);
 4. flatten each image to a row (`R.reshape`), and multiply by `weights`, for 10 scores.
 
-`mk.show(small_cnn())` shows the shape after each call.
+Images are laid out as `[batch, channel, row, column]`, and filters as `[out, in, row, column]`. A
+pooling window moves by 1 unless you give it `strides`. `mk.show(small_cnn())` shows the shape after
+each call.
 """,
     hints=[
         "Broadcasting starts from the last axis, as in NumPy. The channels are not the last axis.",

@@ -20,10 +20,10 @@ def start(stride, padding, bias):
 
 
 def reference(x, *, case):
-    weights, step, edge = weights_for(case["bias"]), case["stride"], [(case["padding"],) * 2]
-    x = np.pad(x, [(0, 0)] * 2 + edge * 2)
+    weights, (down, across) = weights_for(case["bias"]), case["stride"]
+    x = np.pad(x, [(edge, edge) for edge in (0, 0, *case["padding"])])
     windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), axis=(2, 3))
-    y = np.einsum("bqyxij,oqij->boyx", windows[:, :, ::step, ::step], weights["weight"])
+    y = np.einsum("bqyxij,oqij->boyx", windows[:, :, ::down, ::across], weights["weight"])
     return np.maximum(y + weights["bias"][:, None, None] if case["bias"] else y, 0)
 
 
@@ -47,9 +47,9 @@ Respect the layer's `stride` and `padding`. Its `bias` may be None.
         "The result is `[batch, channel, row, column]`, so the bias needs the shape `(-1, 1, 1)`.",
     ],
     cases=[
-        {"stride": 1, "padding": 0, "bias": True},
-        {"stride": 2, "padding": 1, "bias": True},
-        {"stride": 1, "padding": 2, "bias": False},
+        {"stride": (1, 1), "padding": (0, 0), "bias": True},
+        {"stride": (2, 1), "padding": (0, 1), "bias": True},
+        {"stride": (1, 2), "padding": (2, 2), "bias": False},
     ],
     start=start,
     reference=reference,

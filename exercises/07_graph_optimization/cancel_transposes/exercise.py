@@ -4,6 +4,13 @@ from mlckit.grading.sketches import Sketch
 GRAPHS = {
     "a pair": [("permute_dims", 0, (1, 2, 0)), ("permute_dims", 2, (2, 0, 1)), ("add", 3, 1)],
     "reversed twice": [("permute_dims", 0, None), ("permute_dims", 2, None), ("add", 3, 2)],
+    "a pair in a pair": [
+        ("permute_dims", 0, (1, 2, 0)),
+        ("permute_dims", 2, (0, 2, 1)),
+        ("permute_dims", 3, (0, 2, 1)),
+        ("permute_dims", 4, (2, 0, 1)),
+        ("add", 5, 1),
+    ],
     "no pair": [("permute_dims", 0, (1, 2, 0)), ("permute_dims", 2, (1, 2, 0)), ("add", 3, 1)],
 }
 
@@ -35,7 +42,9 @@ def left_over(steps):
 
 def pairs_gone(work):
     found, wanted = work.graph.ops.count("permute_dims"), left_over(sketch(**work.case).steps)
-    return None if found == wanted else f"{found} transposes are left, but {wanted} should be."
+    if found != wanted:
+        return f'Transposes left in "{work.case["graph"]}": {found}, but it should be {wanted}.'
+    return None
 
 
 SPEC = Spec(
@@ -46,7 +55,8 @@ SPEC = Spec(
     statement="""
 `cancel_transposes(mod)` returns the model without the pairs of transposes that undo each other.
 Where one `permute_dims` takes the result of another and puts every axis back, use the first one's
-input, and remove what is no longer needed. Leave every other pair as it is.
+input, and remove what is no longer needed. Removing a pair may bring two more together. Leave every
+other pair as it is.
 
 `call.attrs.axes` is None when the axes are simply reversed.
 
@@ -58,6 +68,8 @@ It is also tried on graphs that you have not seen.
         "If the first has the axes `p` and the second `q`, then together they have `[p[n] for n in "
         "q]`.",
         "Return `inner.args[0]` when that is `[0, 1, 2]`. Finish with `remove_all_unused`.",
+        "A call that you replaced by a variable leaves a binding `b = a`. While `lookup_binding` "
+        "gives a `relax.Var`, look that up too.",
     ],
     cases=[{"graph": name} for name in GRAPHS],
     start=lambda graph: sketch(graph).module(),

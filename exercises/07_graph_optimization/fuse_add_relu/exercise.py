@@ -23,7 +23,7 @@ def fused_exactly(work):
     calls = [call for call in work.graph.calls if call.kind == "function"]
     fused = sum(work.model.graphs[call.op].ops == ["add", "nn.relu"] for call in calls)
     if fused != wanted:
-        return f'In "{work.case["graph"]}", {fused} pairs are fused, but {wanted} should be.'
+        return f'Pairs fused in "{work.case["graph"]}": {fused}, but it should be {wanted}.'
     if len(work.graph.calls) != len(start.steps) - wanted:
         return "main still has calls that the fused function has made unnecessary."
     return None

@@ -20,6 +20,7 @@ def fuse_add_relu(mod):
     class Fuse(relax.PyExprMutator):
         def visit_call_(self, call):
             alone = call.op == relu and len(users.get(call.args[0], ())) == 1
+            alone = alone and isinstance(call.args[0], relax.DataflowVar)  # not an output either
             call = self.visit_expr_post_order(call)
             inner = self.lookup_binding(call.args[0]) if alone else None
             if not isinstance(inner, relax.Call) or inner.op != add:
