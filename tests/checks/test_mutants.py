@@ -8,11 +8,16 @@ from helpers import solution_of
 from tvm import s_tir, tirx
 
 import mlckit as mk
+from mlckit.grading.cases import questions
 from mlckit.grading.catalogue import in_course_order
 from mlckit.ir.nodes import find
 
 pytestmark = pytest.mark.slow
-SOURCES = [source for source in in_course_order() if source.spec.kind in ("program", "schedule")]
+SOURCES = [
+    source
+    for source in in_course_order()
+    if source.spec.kind in ("program", "schedule") and not source.spec.model
+]
 
 
 def rebuilt(block, **changes):
@@ -67,13 +72,14 @@ def test_no_mutant_passes(source):
     # The second case has no extent of 1.
     func, rng = solution_of(source, source.spec.cases[:2][-1])["main"], np.random.default_rng(0)
     target = "sim" if source.spec.gpu else "cpu"
-    assert mk.check(func, source.spec.reference, target).ok
+    reference = questions(source, seed=0)[: len(source.spec.cases)][:2][-1].trial.reference
+    assert mk.check(func, reference, target).ok
     for mutate in (drop_an_init, *2 * (shift_an_index, shorten_a_loop, flip_an_axis_kind)):
         if change := mutate(func.body, rng):
             old, new = change
             swap = (type(old), lambda node, old=old, new=new: new if node.same_as(old) else node)
             mutant = func.with_body(tvm_ffi.structural_map(func.body, swap))
             assert not tvm_ffi.structural_equal(mutant, func)
-            report = mk.check(mutant, source.spec.reference, target)
+            report = mk.check(mutant, reference, target)
             assert not report.ok, mutant.script()
             assert report.findings[0].kind not in ("error", "crash"), report

@@ -1,5 +1,7 @@
+import importlib.util
 import json
 import re
+import sys
 import warnings
 from pathlib import Path
 
@@ -23,10 +25,18 @@ def new(code):
     return result.code
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "intrinsics")) for n in OLD]
-)
-def test_an_old_program_fails_until_it_is_upgraded(name, tmp_path):
+@pytest.fixture
+def intrinsics_one_at_a_time():
+    """Their package would load every processor's, which takes half a minute."""
+    name = "tvm.s_tir.tensor_intrin"
+    sys.modules[name] = importlib.util.module_from_spec(importlib.util.find_spec(name))
+    yield
+    for loaded in [module for module in sys.modules if module.startswith(name)]:
+        del sys.modules[loaded]
+
+
+@pytest.mark.parametrize("name", OLD)
+def test_an_old_program_fails_until_it_is_upgraded(name, tmp_path, intrinsics_one_at_a_time):
     """Each program asserts its own results."""
     (tmp_path / "old.py").write_text(OLD[name])
     (tmp_path / "new.py").write_text(new(OLD[name]))
@@ -228,6 +238,7 @@ MISCOMPILES = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("age", [str, aged])
 def test_a_rename_that_would_miscompile_costs_nothing(tmp_path, age):
     renamed = "import tvm\n" + find("bmm_relu").text("solution.py").replace(

@@ -44,10 +44,9 @@ def chapter_notebook(
             new_code_cell(code),
             new_code_cell(f'ex = mk.exercise("{source.id}"{place})\nex.check({source.id})'),
         ]
-    ordered = sorted(imports, key=lambda line: (line.startswith("from"), line))
     cells = [
         new_markdown_cell(_INTRODUCTION.format(chapter=lesson)),
-        new_code_cell("\n".join(ordered)),
+        new_code_cell("\n".join(_merged(imports))),
         *cells,
         new_markdown_cell("## Your progress"),
         new_code_cell("mk.progress()"),
@@ -56,6 +55,19 @@ def chapter_notebook(
         cell.id = f"cell-{number}"  # random ids would make every rebuild look like a change
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     return str(nbformat.writes(new_notebook(cells=cells, metadata={"kernelspec": kernel}))) + "\n"
+
+
+def _merged(imports: set[str]) -> list[str]:
+    """Each name once. An `as` keeps a line of its own."""
+    lines, names = set(), dict[str, set[str]]()
+    for line in imports:
+        start, _, listed = line.partition(" import ")
+        if listed and " as " not in listed:
+            names.setdefault(start, set()).update(listed.split(", "))
+        else:
+            lines.add(line)
+    lines |= {f"{start} import {', '.join(sorted(found))}" for start, found in names.items()}
+    return sorted(lines, key=lambda line: (line.startswith("from"), line))
 
 
 def _imports_and_code(text: str) -> tuple[set[str], str]:

@@ -37,8 +37,8 @@ def owner_of(name: str) -> Owner | None:
 
 
 def _is_date(first: str, second: str) -> bool:
-    """Canvas's numbers never start with 0, and are not a year and a month."""
-    return "0" in (first[0], second[0]) or (1990 < int(first) < 2100 and int(second) <= 31)
+    """As in `work_2026_03_14`."""
+    return 2015 <= int(first) <= 2040 and len(second) == 2 and int(second) <= 12
 
 
 def original_name(file: str) -> tuple[str, int]:
