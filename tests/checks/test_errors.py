@@ -59,6 +59,7 @@ def test_each_sample_is_explained_in_its_own_names(path):
     assert [words for words in SAYS[path.stem].split(" | ") if words not in text] == []
 
 
+@pytest.mark.slow
 def test_every_refusal_in_the_playground_has_words_of_its_own():
     rng, causes = random.Random(0), set()
     for _ in range(60):

@@ -324,6 +324,7 @@ def test_every_primitive(primitive):
     tvm.ir.assert_structural_equal(step.after, sch.mod)
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(schedules())
 def test_random_schedules_replay_and_render(drawn):
