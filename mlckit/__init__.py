@@ -24,6 +24,7 @@ __all__ = [
     "ops",
     "passes",
     "playground",
+    "processor",
     "progress",
     "recipes",
     "schedule",

@@ -11,7 +11,7 @@ from mlckit.display import Displayed
 from mlckit.ir import program as programs
 from mlckit.launches import Counters
 from mlckit.runtime.targets import resolve
-from mlckit.runtime.timing import Timer, Timing, Timings, measure, python_timer
+from mlckit.runtime.timing import Timer, Timing, Timings, alone, measure, python_timer
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,7 +76,7 @@ def bench(
         work[label] = kernel.flops(arrays)
     for label, entry in entries.items():
         if str(label) not in kernels:
-            timers[str(label)] = python_timer(partial(entry, *(shared or ())))
+            timers[str(label)] = alone(python_timer(partial(entry, *(shared or ()))))
 
     samples = measure({str(label): timers[str(label)] for label in entries}, repeats)
     # A schedule that repeats work must not be credited for it: like shapes count as the first.

@@ -24,6 +24,7 @@ from mlckit.notebook.explore import explore
 from mlckit.notebook.hints import explain_errors
 from mlckit.notebook.playground import playground
 from mlckit.report import KernelError
+from mlckit.runtime.processor import processor
 
 __all__ = [
     "KernelError",
@@ -37,6 +38,7 @@ __all__ = [
     "explore",
     "passes",
     "playground",
+    "processor",
     "progress",
     "schedule",
     "show",

@@ -51,12 +51,18 @@ def _this_processor() -> Target:
     return Target("cpu", str(tvm.target.Target(config)))
 
 
+def thread_count() -> int:
+    """The threads behind a parallel loop. Asking TVM would start them."""
+    for name in ("TVM_NUM_THREADS", "OMP_NUM_THREADS"):
+        if (setting := os.environ.get(name, "")).isdecimal():
+            return max(1, int(setting))
+    cores = psutil.cpu_count(logical=False) or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
 def use_every_core() -> None:
     """TVM takes half the processors on x86, which is wrong where there are no hyper-threads."""
     if "OMP_NUM_THREADS" not in os.environ:
-        cores = psutil.cpu_count(logical=False) or 1
-        if hasattr(os, "sched_getaffinity"):
-            cores = min(cores, len(os.sched_getaffinity(0)))
-        os.environ.setdefault("TVM_NUM_THREADS", str(cores))
+        os.environ.setdefault("TVM_NUM_THREADS", str(thread_count()))
     # Pinned threads would make every worker and notebook fight over the same first cores.
     os.environ.setdefault("TVM_BIND_THREADS", "0")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlckit.display import Displayed, chart
+from mlckit.runtime import pools
 
 Timer = Callable[[int], float]  # a number of calls -> the seconds that they took
 
@@ -67,6 +68,19 @@ def python_timer(call: Callable[[], object]) -> Timer:
     return seconds
 
 
+def alone(timer: Timer) -> Timer:
+    """For an entry with a thread pool of its own: no pool spins during another's turn."""
+
+    def seconds(calls: int) -> float:
+        pools.wait_until_idle()
+        try:
+            return timer(calls)
+        finally:
+            pools.wait_until_idle()
+
+    return seconds
+
+
 def measure(timers: Mapping[str, Timer], repeats: int) -> dict[str, tuple[float, ...]]:
     """Entries take turns, so that a change in the machine's load falls on all of them."""
     calls, wanted = {}, {}
@@ -77,8 +91,9 @@ def measure(timers: Mapping[str, Timer], repeats: int) -> dict[str, tuple[float,
         calls[label] = math.ceil(_SAMPLE_SECONDS / once)
         wanted[label] = min(repeats, max(3, int(_BUDGET_SECONDS / once)))
     samples: dict[str, list[float]] = {label: [] for label in timers}
-    for turn in range(repeats):
-        for label, timer in timers.items():
-            if turn < wanted[label]:
-                samples[label].append(max(timer(calls[label]) / calls[label], 1e-12))
+    with pools.kept_apart():  # after the warm-up, which starts the threads
+        for turn in range(repeats):
+            for label, timer in timers.items():
+                if turn < wanted[label]:
+                    samples[label].append(max(timer(calls[label]) / calls[label], 1e-12))
     return {label: tuple(values) for label, values in samples.items()}

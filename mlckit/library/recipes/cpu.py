@@ -39,10 +39,11 @@ def register_tiles(
     sch.decompose_reduction(op.core, reducing[0])
 
 
-def bmm(sch: Schedule) -> None:
-    op = stages.contraction(sch, "SSSR", "global")
-    b, i, j, _ = sch.get_loops(op.core)
-    register_tiles(sch, op, [b], i, j)
+def product(sch: Schedule, axes: str) -> None:
+    """For a sum of products whose operands cannot be packed. `axes` is "SSR" or "SSSR"."""
+    op = stages.contraction(sch, axes, "global")
+    *batch, i, j, _ = sch.get_loops(op.core)
+    register_tiles(sch, op, batch, i, j)
 
 
 def conv2d(sch: Schedule) -> None:

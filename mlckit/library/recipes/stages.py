@@ -1,10 +1,11 @@
 """Finds the stages of an operator by what they do, and makes the moves that recipes share."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import s_tir, tirx
+from tvm import DataType, s_tir, tirx
 
 from mlckit.ir.nodes import constant
 from mlckit.ir.recording import Schedule
@@ -29,8 +30,21 @@ def divisor(size: int, most: int) -> int:
     return max(factor for factor in range(1, most + 1) if size % factor == 0)
 
 
+def parts(size: int, most: int) -> int:
+    """How many equal parts to split into, up to `most`, so that none is empty."""
+    return math.ceil(size / math.ceil(size / most))
+
+
 def fuse(sch: Schedule, loops: Sequence[Loop]) -> Loop:
     return loops[0] if len(loops) == 1 else sch.fuse(*loops)
+
+
+def peel(sch: Schedule, loop: Loop) -> None:
+    """TVM gives the turns at a ragged edge code of their own, so that the others have no guard.
+
+    It miscompiles a loop that can start beyond the edge, so no run of the loop may be all padding.
+    """
+    sch.annotate(loop, "pragma_loop_partition_hint", 1)
 
 
 def stages(sch: Schedule) -> list[Block]:
@@ -62,14 +76,19 @@ class Contraction:
     store: Block  # writes the output, after whatever elementwise work follows the sum
 
 
-def contraction(sch: Schedule, axes: str, scope: str) -> Contraction:
-    """Give the one reduction, whose axes are as in "SSR", an accumulator in `scope`."""
+def around_reduction(sch: Schedule, axes: str) -> tuple[list[Block], Block, list[Block]]:
+    """The one reduction, whose axes are as in "SSR", between the blocks before and after it."""
     blocks = stages(sch)
     found = [axis_kinds(sch, block) for block in blocks]
     if [kinds for kinds in found if "R" in kinds] != [axes]:
         raise Mismatch(f"its blocks have the axes {found}, where one reduction {axes!r} is needed.")
     at = found.index(axes)
-    before, core, after = blocks[:at], blocks[at], blocks[at + 1 :]
+    return blocks[:at], blocks[at], blocks[at + 1 :]
+
+
+def contraction(sch: Schedule, axes: str, scope: str) -> Contraction:
+    """Give the one reduction an accumulator in `scope`."""
+    before, core, after = around_reduction(sch, axes)
     if not after:
         return Contraction(before, core, sch.cache_write(core, 0, scope))
     for block in after[:-1]:
@@ -77,6 +96,28 @@ def contraction(sch: Schedule, axes: str, scope: str) -> Contraction:
     if scope != "global":
         sch.set_scope(core, 0, scope)
     return Contraction(before, core, after[-1])
+
+
+@dataclass(frozen=True)
+class Operand:
+    index: int  # among the buffers that its block reads
+    dimension: int  # the one that the axis runs along
+    is_last: bool  # whether that is its last, so that neighbours are side by side in memory
+    itemsize: int
+
+
+def operand_along(sch: Schedule, core: Block, axis: int) -> Operand:
+    """The one buffer that a product reads along one of its axes."""
+    block = sch.get(core)
+    found = [
+        Operand(index, at, at == len(read.region) - 1, DataType(str(read.source.dtype)).itemsize)
+        for index, read in enumerate(block.reads)
+        for at, region in enumerate(read.region)
+        if region.min.same_as(block.iter_vars[axis].var)
+    ]
+    if len(found) != 1:
+        raise Mismatch(f'block "{block.name_hint}" is not a product of two matrices.')
+    return found[0]
 
 
 def channels_last(sch: Schedule, conv: Block) -> bool:
