@@ -27,6 +27,7 @@ __all__ = [
     "processor",
     "progress",
     "recipes",
+    "roofline",
     "schedule",
     "show",
     "steps",

@@ -205,6 +205,9 @@ def grade(
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Grade on this Dask scheduler's workers.")
     ] = None,
+    leaderboard: Annotated[
+        bool, Option("--leaderboard", help="Then time right answers, one at a time. No points.")
+    ] = False,
 ) -> None:
     """Grade one student or a class. By default, every chapter that has an answer in the files."""
     from mlckit.classroom.results import pages, result, store, summary
@@ -226,6 +229,7 @@ def grade(
         gradebook=gradebook,
         column=column,
         scale=scale,
+        leaderboard=leaderboard,
     )
     try:
         # What an exercise prints must stay out of the JSON.

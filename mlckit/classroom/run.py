@@ -9,14 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from mlckit.classroom.intake.archives import Shelf
-from mlckit.classroom.intake.roster import gather
+from mlckit.classroom.intake.roster import Submission, gather
 from mlckit.classroom.marking.batch import Local, mark_class
 from mlckit.classroom.marking.cluster import Cluster
 from mlckit.classroom.marking.settings import Settings
+from mlckit.classroom.marking.submission import Record
+from mlckit.classroom.marking.timing import add_speeds, untimed
+from mlckit.classroom.results import leaderboard
 from mlckit.classroom.results.gradebook import Gradebook
 from mlckit.classroom.results.overrides import adjusted, doubts
 from mlckit.classroom.results.result import Result
-from mlckit.classroom.results.store import GRADEBOOK, Store
+from mlckit.classroom.results.store import GRADEBOOK, LEADERBOARD, Store
 from mlckit.classroom.terminal import progress_bar
 from mlckit.files import write_atomically
 from mlckit.grading.cases import questions
@@ -43,6 +46,7 @@ class Options:
     gradebook: Path | None
     column: str | None
     scale: bool
+    leaderboard: bool = False
 
 
 @dataclass
@@ -58,6 +62,8 @@ def grade_class(options: Options) -> Outcome:
     """Whatever is wrong with the call raises ValueError or OSError before any grading starts."""
     sources = choose(options.source, options.exercises, options.chapter)
     resolve(options.target)
+    if options.leaderboard and all(source.spec.timed is None for source in sources):
+        raise ValueError("--leaderboard needs an exercise that is timed, such as fast_matmul.")
     store = Store(options.out) if options.out else None
     gradebook, overrides = _gradebook(options), store.overrides() if store else []
     given = {"seed": options.seed, "late_penalty": options.late_penalty}
@@ -73,6 +79,7 @@ def grade_class(options: Options) -> Outcome:
         _try_exercise(source, settings.seed)
 
     done: dict[str, Result] = {}
+    to_time: list[tuple[Submission, Record]] = []
     with closing(Shelf(leave_out=ours)) as shelf:
         submissions = gather(options.paths, shelf, [source.id for source in sources])
 
@@ -91,11 +98,25 @@ def grade_class(options: Options) -> Outcome:
             for work, record, is_new in mark_class(submissions, sources, settings, markers, recall):
                 done[work.student] = Result.of(work, record, sources)
                 outcome.reused += not is_new
+                if options.leaderboard and untimed(record, sources):
+                    to_time.append((work, record))
                 if store and is_new:
                     store.keep(work, record)
                     if time.monotonic() > due:
                         store.write_scores(results_so_far(), outcome.seed, complete=False)
                         due = time.monotonic() + _REPORT_SECONDS
+                advance()
+
+        # Here, one at a time, and only now: any other work would disturb the timing.
+        with progress_bar(len(to_time), "Timing") as advance:
+            for work, record in to_time:
+                try:
+                    add_speeds(work, record, sources, settings)
+                except Exception as error:  # the scores must be written whatever happens here
+                    outcome.warnings.append(f"{work.student} was not timed: {error!r:.200}")
+                done[work.student] = Result.of(work, record, sources)
+                if store:
+                    store.keep(work, record)
                 advance()
 
     outcome.results = results_so_far()
@@ -107,6 +128,8 @@ def grade_class(options: Options) -> Outcome:
     if store:
         store.write_pages(outcome.results, outcome.seed, outcome.warnings)
         store.write_scores(outcome.results, outcome.seed, complete=True)
+    if store and options.leaderboard:
+        write_atomically(store.folder / LEADERBOARD, leaderboard.as_csv(outcome.results))
     return outcome
 
 

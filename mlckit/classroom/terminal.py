@@ -45,10 +45,10 @@ def table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
 
 
 @contextmanager
-def progress_bar(total: int) -> Iterator[Callable[[], None]]:
+def progress_bar(total: int, doing: str = "Grading") -> Iterator[Callable[[], None]]:
     """On standard error, so that it stays out of the JSON. Call the result for each step."""
     console = Console(stderr=True)
-    columns = ("Grading", BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    columns = (doing, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:

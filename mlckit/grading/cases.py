@@ -46,6 +46,11 @@ def questions(source: Source, seed: int) -> list[Question]:
     return [_question(source, case, seed + n, n >= shown) for n, case in enumerate(cases)]
 
 
+def timed_question(source: Source) -> Question:
+    assert source.spec.timed is not None
+    return _question(source, source.spec.timed, 0, False)
+
+
 def _question(source: Source, case: Case, seed: int, hidden: bool) -> Question:
     spec = source.spec
     request: Request = {"id": source.id, "kind": spec.kind, "starter": source.starter_fingerprint}
@@ -78,7 +83,9 @@ def _question(source: Source, case: Case, seed: int, hidden: bool) -> Question:
     return Question(source, case, trial, request, hidden)
 
 
-def report_on(question: Question, reply: Reply, target: Target, timeout: float) -> Report:
+def report_on(
+    question: Question, reply: Reply, target: Target, timeout: float, sanitize: bool = True
+) -> Report:
     """The reply comes from a student's process, so nothing about its form can be assumed."""
     try:
         if "blank" in reply:
@@ -100,7 +107,7 @@ def report_on(question: Question, reply: Reply, target: Target, timeout: float) 
     judge = Judge(
         question.trial,
         target,
-        not on_device,
+        sanitize and not on_device,
         timeout,
         True,
         list(allows),

@@ -14,10 +14,11 @@ from mlckit.checks.limits import TIMEOUT_SECONDS
 from mlckit.display import Displayed
 from mlckit.grading import progress
 from mlckit.grading.answers import Reply, Request, ask, timed_out, torch_model
-from mlckit.grading.cases import questions
+from mlckit.grading.cases import questions, timed_question
 from mlckit.grading.catalogue import Answer, ExerciseError, Source, find
 from mlckit.grading.rubric import Grade, Venue, grade
 from mlckit.grading.spec import Network
+from mlckit.grading.speed import with_speed, worth_timing
 
 _hints_shown: Counter[Path] = Counter()  # kept here so that a fresh `mk.exercise(...)` carries on
 
@@ -44,6 +45,10 @@ class Exercise(Displayed):
         file = getattr(getattr(answer, "__code__", None), "co_filename", "")
         if result.status != "missing" and Path(file) != self.source.folder / "solution.py":
             progress.record(self.source, result)
+        if self.source.spec.timed is not None and worth_timing(result):
+            question, cpu = timed_question(self.source), Venue.of(self.source, target).scored_on
+            reply = _ask_in_time(answer, question.request, timeout)
+            result = with_speed(result, question, reply, cpu, timeout)
         return result
 
     def hint(self) -> Hints:

@@ -58,6 +58,17 @@ class DeviceRun:
     findings: tuple[Finding, ...]
 
 
+@dataclass(frozen=True)
+class Speed:
+    case: str
+    ratio: float | None = None  # our speed over NumPy's; None where there is a `problem`
+    seconds: float | None = None
+    numpy_seconds: float | None = None
+    threads: int | None = None
+    blas: str | None = None
+    problem: str | None = None
+
+
 @dataclass(frozen=True, repr=False)
 class Grade(Displayed):
     id: str
@@ -70,6 +81,7 @@ class Grade(Displayed):
     message: str = ""  # why an answer is missing
     also_ran_on: DeviceRun | None = None
     hidden_findings: tuple[Finding, ...] = ()  # for the instructor alone
+    speed: Speed | None = None
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Grade":
@@ -85,6 +97,7 @@ class Grade(Displayed):
             hidden_findings=findings(data["hidden_findings"]),
             parts=tuple(Part(**part) for part in data["parts"]),
             also_ran_on=device and DeviceRun(**device | {"findings": findings(device["findings"])}),
+            speed=Speed(**data["speed"]) if data.get("speed") else None,
         )
 
     @property

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+import numpy as np
+
 from mlckit.ir.graph import Graph, Model
 from mlckit.ir.program import Array, Program
 from mlckit.ir.records import Nest
@@ -87,6 +89,7 @@ class Spec:
     refuses: Sequence[Case] = ()  # cases at which a `program` answer must raise ValueError
     refusal_points: int = 0
     needs: Sequence[str] = ()  # extras, such as "torch"
+    timed: Case | None = None  # where a right answer is timed beside the reference, for no points
 
     def __post_init__(self) -> None:
         if self.format != FORMAT:
@@ -100,6 +103,13 @@ class Spec:
             self.refuses and self.kind != "program"
         ):
             raise ValueError("refuses= and refusal_points= go together, in a program exercise.")
+        in_numpy = getattr(np, getattr(self.reference, "__name__", ""), None) is self.reference
+        can_race = self.kind == "program" and not (self.gpu or self.model) and in_numpy
+        if self.timed is not None and not (can_race and isinstance(self.reference, np.ufunc)):
+            raise ValueError(
+                "timed= needs a program exercise on the CPU, "
+                "whose reference is a NumPy ufunc such as np.matmul."
+            )
         if isinstance(self.allows, str):
             raise ValueError(f"allows= takes a list of names, such as [{self.allows!r}].")
         if not self.cases or self.points <= 0:

@@ -6,19 +6,7 @@ from mlckit.ir.records import Block, Loop, Nest
 
 def writers(nest: Nest, buffer: str) -> list[Block]:
     """The innermost blocks that write a buffer, in program order."""
-    following = [*nest.blocks[1:], None]
-    return [
-        block
-        for block, after in zip(nest.blocks, following, strict=True)
-        if buffer in block.writes and not _holds(nest, block, after)
-    ]
-
-
-def _holds(nest: Nest, outer: Block, inner: Block | None) -> bool:
-    if inner is None:
-        return False
-    between = nest.rows[nest.rows.index(outer) + 1 : nest.rows.index(inner) + 1]
-    return all(row.depth > outer.depth for row in between)
+    return [block for block in nest.innermost_blocks if buffer in block.writes]
 
 
 def loops_over(nest: Nest, block: Block, axis: int) -> list[Loop]:

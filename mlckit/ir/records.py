@@ -100,6 +100,17 @@ class Nest:
         return [row for row in self.rows if isinstance(row, Block)]
 
     @property
+    def innermost_blocks(self) -> list[Block]:
+        """Those that hold no other block."""
+        at = [n for n, row in enumerate(self.rows) if isinstance(row, Block)]
+        return [
+            block
+            for block, start, end in zip(self.blocks, at, [*at[1:], None], strict=False)
+            if end is None
+            or any(row.depth <= block.depth for row in self.rows[start + 1 : end + 1])
+        ]
+
+    @property
     def buffers(self) -> list[Buffer]:
         return [row for row in self.rows if isinstance(row, Buffer)]
 

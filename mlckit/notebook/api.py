@@ -10,6 +10,7 @@ from mlckit.checks.build import build
 from mlckit.checks.check import check
 from mlckit.checks.details import with_details
 from mlckit.checks.errors.explain import explain
+from mlckit.checks.roofline import roofline
 from mlckit.checks.threads import threads
 from mlckit.grading.exercise import exercise
 from mlckit.grading.progress import progress
@@ -40,6 +41,7 @@ __all__ = [
     "playground",
     "processor",
     "progress",
+    "roofline",
     "schedule",
     "show",
     "steps",

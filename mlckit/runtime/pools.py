@@ -44,3 +44,17 @@ def kept_apart() -> Iterator[None]:
         for thread_id, cpus in before.items():
             with suppress(OSError):  # it has ended
                 os.sched_setaffinity(thread_id, cpus)
+
+
+@contextmanager
+def started_apart() -> Iterator[None]:
+    """The same for good, for threads that start inside the `with`: they inherit its CPUs.
+
+    This is the only way in the sandbox, where a thread may move none but itself.
+    """
+    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+    if len(allowed) > 1:
+        os.sched_setaffinity(0, allowed - {min(allowed)})
+    yield
+    if len(allowed) > 1:
+        os.sched_setaffinity(0, {min(allowed)})

@@ -47,7 +47,9 @@ def processor(target: Any = "cpu") -> Processor:
     # TVM's own llvm_get_vector_width says 512 bits for every x86 target.
     found = (kind for feature, kind in _VECTORS.items() if target_has_features(feature, llvm))
     name = str(llvm.attrs.get("mcpu", "generic"))
-    return Processor(name, *next(found, _BASELINE), _cache_bytes(2), _cache_bytes(3), thread_count())
+    return Processor(
+        name, *next(found, _BASELINE), _cache_bytes(2), _cache_bytes(3), thread_count()
+    )
 
 
 def _cache_bytes(level: int) -> int:

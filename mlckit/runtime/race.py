@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
@@ -9,13 +10,18 @@ from mlckit.runtime import pools
 from mlckit.runtime.targets import thread_count
 from mlckit.runtime.timing import Timer, measure, python_timer
 
-_WAKING_SECONDS = 0.005
+_WAKING_SECONDS = 0.03
 
 
 def race(calls: Mapping[str, Callable[[], object]], turns: int) -> dict[str, tuple[float, ...]]:
     """Seconds for each call in each turn. All get the same threads, clock and treatment."""
-    with ThreadpoolController().limit(limits=thread_count(), user_api="blas"):
+    with same_threads():
         return measure({label: _from_rest(call) for label, call in calls.items()}, turns)
+
+
+def same_threads() -> Any:
+    """A context in which NumPy's BLAS has as many threads as TVM."""
+    return ThreadpoolController().limit(limits=thread_count(), user_api="blas")
 
 
 def _from_rest(call: Callable[[], object]) -> Timer:

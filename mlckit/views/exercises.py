@@ -67,11 +67,23 @@ def _on_device(grade: Grade) -> list[str]:
     return [f"It fails on {device.ran_on}: {device.findings[0].message}"]
 
 
+def _speed(grade: Grade) -> list[str]:
+    if not (speed := grade.speed):
+        return []
+    if not (speed.seconds and speed.numpy_seconds):
+        return [f"Not timed at {speed.case}, which costs no points. {speed.problem}"]
+    return [
+        f"Speed: {speed.ratio:.2f}× NumPy's, at {speed.case}. It does not count for points.",
+        f"One call takes {duration(speed.seconds)}, and NumPy's {duration(speed.numpy_seconds)}, "
+        f"with {speed.threads} thread{'s' * (speed.threads != 1)} and {speed.blas}.",
+    ]
+
+
 def grade_parts(grade: Grade) -> dict[str, object]:
     """What the `grade` macro in parts.html draws."""
     return {
         "grade": grade,
-        "notes": _on_device(grade),
+        "notes": _on_device(grade) + _speed(grade),
         "parts": [(_status(part), part.title, _marks(part)) for part in grade.parts],
         "glyphs": _GLYPHS,
         "headline": _HEADLINES[grade.status],
@@ -87,9 +99,8 @@ def _grade_html(grade: Grade) -> str:
 def _grade_text(grade: Grade) -> str:
     lines = [f"{grade.id}: {grade.status}, {grade.score}/{grade.max_score} on {grade.ran_on}"]
     lines += [f"  {_GLYPHS[_status(part)]} {part.title} ({_marks(part)})" for part in grade.parts]
-    return "\n".join(
-        [*lines, *filter(None, [grade.message]), *findings_text(grade.findings), *_on_device(grade)]
-    )
+    lines += [*filter(None, [grade.message]), *findings_text(grade.findings)]
+    return "\n".join(lines + _on_device(grade) + _speed(grade))
 
 
 def _summary(progress: Progress) -> str:

@@ -16,13 +16,13 @@ def unit_for(seconds: float) -> tuple[float, str]:
     return next((unit for unit in units if seconds >= unit[0]), (1e-9, "ns"))
 
 
-def _figures(number: float) -> str:
+def figures(number: float) -> str:
     return f"{number:.3g}" if number < 100 else f"{number:,.0f}"
 
 
 def duration(seconds: float) -> str:
     size, name = unit_for(seconds)
-    return f"{_figures(seconds / size)} {name}"
+    return f"{figures(seconds / size)} {name}"
 
 
 def _rows(timings: Timings) -> list[tuple[str, ...]]:
@@ -32,8 +32,8 @@ def _rows(timings: Timings) -> list[tuple[str, ...]]:
             timing.label + f" (on {timing.ran_on})" * (timing.ran_on != timings.ran_on),
             duration(timing.median),
             f"{timing.spread:.0%}",
-            _figures(timing.gflops) if timing.gflops else "–",
-            f"{_figures(first / timing.median)}×",
+            figures(timing.gflops) if timing.gflops else "–",
+            f"{figures(first / timing.median)}×",
         )
         for timing in timings
     ]
@@ -70,7 +70,8 @@ def _table(timings: Timings) -> Table:
 
 @display.html.register
 def _timings_html(timings: Timings) -> str:
-    return render("timings.html", table=_table(timings), image=as_image(_chart(timings)))
+    alt = "A bar chart of the times in the table below"
+    return render("timings.html", table=_table(timings), image=as_image(_chart(timings)), alt=alt)
 
 
 @display.text.register

@@ -18,6 +18,7 @@ class Settings:
     target: str = "cpu"
     memory_mb: int = DEFAULT_MEMORY_MB
     secret: tuple[str, ...] = ()  # the folders of the submissions, the exercises and the results
+    timed: bool = False  # whether right answers are also timed, which needs a quiet machine
 
     @property
     def rules(self) -> Rules:

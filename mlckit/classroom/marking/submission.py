@@ -15,9 +15,10 @@ from mlckit.classroom.marking import outdated
 from mlckit.classroom.marking.interview import Interview
 from mlckit.classroom.marking.settings import Settings
 from mlckit.grading.answers import Reply
-from mlckit.grading.cases import Question, questions
+from mlckit.grading.cases import Question, questions, timed_question
 from mlckit.grading.catalogue import Source
 from mlckit.grading.rubric import Grade, Venue, grade, missing
+from mlckit.grading.speed import with_speed, worth_timing
 from mlckit.runtime import worker
 from mlckit.runtime.sandbox import inside
 from mlckit.runtime.sandbox.rules import Rules
@@ -109,8 +110,8 @@ def _merit(answer: Answer) -> tuple[bool, bool, float]:
 
 
 @lru_cache(maxsize=256)
-def _questions(source: Source, seed: int) -> list[Question]:
-    return questions(source, seed)
+def _questions(source: Source, seed: int, timed: bool) -> list[Question]:
+    return questions(source, seed) + ([timed_question(source)] if timed else [])
 
 
 def _answers_in(
@@ -126,7 +127,11 @@ def _answers_in(
         text += "".join(d.decode("latin-1") for n, d in helpers.items() if n.endswith(".py"))
     words = set(re.findall(r"\w+", text))
     interview = Interview(name, code, helpers, settings)
-    asked = [_questions(source, settings.seed) for source in sources if source.id in words]
+    asked = [
+        _questions(source, settings.seed, settings.timed)
+        for source in sources
+        if source.id in words
+    ]
     answers = _best_readings(interview, asked)
     # As written comes first, since a rename can expose a miscompile. For the same reason, the last
     # try leaves out the renames that TVM does not insist on.
@@ -173,7 +178,12 @@ def _judged(interview: Interview, exchanges: list[Exchange]) -> dict[str, Answer
     for group, replies in exchanges:
         if "absent" not in replies[0]:
             venue = Venue.of(group[0].source, settings.target)
-            result = grade(group, replies, venue, settings.timeout)
+            scored = len(group) - settings.timed
+            result = grade(group[:scored], replies[:scored], venue, settings.timeout)
+            if settings.timed and worth_timing(result):
+                result = with_speed(
+                    result, group[-1], replies[-1], venue.scored_on, settings.timeout
+                )
             picture = _picture(group, replies, result, settings)
             answers[result.id] = Answer(result, name, *picture, protections())
     return answers

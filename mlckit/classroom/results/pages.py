@@ -9,6 +9,7 @@ from markupsafe import Markup
 
 from mlckit.checks.structure import as_model
 from mlckit.classroom.marking.submission import Record
+from mlckit.classroom.results.leaderboard import places
 from mlckit.classroom.results.result import TOTAL, Result, protections_of
 from mlckit.grading.rubric import Grade, tidy
 from mlckit.views.exercises import grade_parts
@@ -88,6 +89,7 @@ def overview(
         bins=bins,
         tallest=max(counts.values()),
         exercises=exercises,
+        places=places(results),
         warnings=warnings,
         footer=f"Seed {seed}. {protection_summary(results)}",
     )

@@ -89,6 +89,8 @@ def as_json(results: Sequence[Result], seed: int, complete: bool = True) -> dict
             row |= {"score": result.score_of(grade), "earned": grade.score}
         if grade.hidden_findings:
             row["hidden_findings"] = listed(grade.hidden_findings)
+        if grade.speed:
+            row["speed"] = vars(grade.speed)
         if device := grade.also_ran_on:
             row["also_ran_on"] = vars(device) | {"findings": listed(device.findings)}
         return row

@@ -18,7 +18,8 @@ from mlckit.files import write_atomically
 
 FORMAT = 1
 GRADEBOOK = "gradebook.csv"
-_REPORTS = ("results.json", "grades.csv", "class.html", "feedback", GRADEBOOK)
+LEADERBOARD = "leaderboard.csv"
+_REPORTS = ("results.json", "grades.csv", "class.html", "feedback", GRADEBOOK, LEADERBOARD)
 
 
 class Store:

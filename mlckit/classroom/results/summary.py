@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from mlckit.classroom.results.leaderboard import places
 from mlckit.classroom.results.pages import remarks
 from mlckit.classroom.results.result import Result
 from mlckit.classroom.terminal import say, table
@@ -15,6 +16,9 @@ def print_results(results: Sequence[Result]) -> None:
         _print_student(results[0])
     else:
         _print_class(results)
+    if board := places(results):
+        rows = ((p.exercise, p.rank, p.student, f"{p.times_numpy:.2f}×") for p in board)
+        table(("leaderboard", "rank", "student", "NumPy's speed"), rows)
     if not results[0].grades and not all(result.problem for result in results):
         say("No function here is named after an exercise. See `mlckit list`, and --from.")
 

@@ -33,7 +33,8 @@ def packed_tiles(sch: Schedule, axes: str, cpu: Processor) -> None:
     padded = n % plan.width > 0
     if padded:  # zeros fill the last block, so that every tile is whole vectors
         sch.pad_einsum(core, [*[1] * len(batch), 1, plan.width, 1])
-        pack = sch.get_producers(core)[-1]
+        copy = sch.get(core).reads[b.index].source
+        (pack,) = (p for p in sch.get_producers(core) if sch.get(p).writes[0].source.same_as(copy))
     else:
         pack = sch.cache_read(core, b.index, "global")
     _lay_out_in_panels(sch, pack, b, plan.columns)

@@ -1,0 +1,88 @@
+from itertools import product
+from math import ceil
+
+from tvm import te
+
+import mlckit as mk
+
+
+def fast_matmul(m, n, k):
+    """The schedule of `mk.recipes.matmul`."""
+    cpu = mk.processor()
+    bands_for_l3 = ceil(4 * m * k / (cpu.l3_bytes / 4))
+
+    def parts(size, most):
+        """How many equal parts to split into, up to `most`, so that none is empty."""
+        return ceil(size / ceil(size / most))
+
+    def candidate(vectors, panels, bands):
+        rows = min(m, 8, (cpu.registers - vectors - 1) // vectors)
+        if cpu.name.startswith("znver"):  # AMD's Zen is a little faster with short tiles
+            rows = min(rows, max(4, 16 // vectors))
+        width = panels * vectors * cpu.lanes
+        slabs = parts(k, ceil(4 * k * width / (cpu.l2_bytes / 2)))
+        return rows, vectors * cpu.lanes, width, parts(ceil(m / rows), bands), slabs
+
+    def time(plan):
+        """The busiest thread's rows × columns × depth, each stretched by an overhead."""
+        rows, columns, width, bands, slabs = plan
+        tasks = ceil(bands * ceil(n / width) / cpu.threads)
+        height = ceil(m / bands) + 16 + 256 / width  # packing B
+        width += 0.5 if bands >= bands_for_l3 else 2.5  # fetching A
+        depth = k + (32 * slabs if slabs > 1 else 0)  # adding up the slabs
+        loads = 1 / rows + cpu.lanes / columns + (rows < 4) / 2
+        return tasks * height * width * depth * (1 + loads / 10)
+
+    vectors = range(2, cpu.registers // 4) if n > cpu.lanes else [1]
+    sizes = product(vectors, range(1, 9), range(1, bands_for_l3 + cpu.threads))
+    plans = (candidate(*size) for size in sizes)
+    rows, columns, width, bands, slabs = min((p for p in plans if p[2] <= 128), key=time)
+
+    A, B = te.placeholder((m, k), name="A"), te.placeholder((k, n), name="B")
+    r = te.reduce_axis((0, k), name="k")
+    C = te.compute((m, n), lambda i, j: te.sum(A[i, r] * B[r, j], axis=r), name="C")
+    sch = mk.schedule([A, B, C])
+    core = tile = sch.get_sblock("C")
+
+    # Pack B in panels. Zeros fill the last block, so that every tile is whole vectors.
+    padded = n % width > 0
+    if padded:
+        sch.pad_einsum(core, [1, width, 1])
+        (pack,), (store,) = sch.get_producers(core), sch.get_consumers(core)
+    else:
+        pack, store = sch.cache_read(core, 1, "global"), sch.cache_write(core, 0, "global")
+    sch.transform_layout(pack, ("write", 0), lambda k, j: (j // columns, k, j % columns))
+
+    if slabs > 1:  # `tile` sums one slab of k, and `core` adds up the slabs
+        tile = sch.rfactor(sch.split(sch.get_loops(core)[-1], [slabs, None])[0], 0)
+    i, j, *slab, step = sch.get_loops(tile)
+    band, strip, row = sch.split(i, [bands, None, rows])
+    block, panel, column = sch.split(j, [None, width // columns, columns])
+    sch.reorder(band, block, *slab, strip, panel, step, row, column)
+
+    if slab:
+        sch.reverse_compute_at(core, panel, preserve_unit_loops=True)
+    finished = block if slab else strip if padded else panel
+    sch.reverse_compute_at(store, finished, preserve_unit_loops=True)
+    sch.compute_at(pack, slab[0] if slab else block, preserve_unit_loops=True)
+    sch.parallel(sch.fuse(band, block))
+
+    def peel(loop):
+        """The turns at the ragged edge get code of their own, so that the others have no guard."""
+        sch.annotate(loop, "pragma_loop_partition_hint", 1)
+
+    for whole_tile in [tile, core] if slab else [tile] if padded else [tile, store]:
+        sch.unroll(sch.get_loops(whole_tile)[-2])
+    for each in [pack, tile, core, store] if slab else [pack, tile, store]:
+        vector, lane = sch.split(sch.get_loops(each)[-1], [None, cpu.lanes])
+        sch.vectorize(lane)
+        if padded and each in (pack, store):
+            peel(vector)
+        else:
+            sch.unroll(vector)
+    sch.decompose_reduction(tile, step)
+    if m % (bands * rows):
+        peel(strip)
+    if k % slabs:
+        peel(step)
+    return sch

@@ -1,0 +1,32 @@
+"""The bytes that a loop nest loads and stores, less what can stay in registers."""
+
+from tvm import DataType
+
+from mlckit.ir.records import Loop, Nest
+
+
+def moved_bytes(nest: Nest) -> int | None:
+    """Guards are taken to be true. None if a loop has no fixed size, or no block inside it."""
+    blocks, loops = nest.innermost_blocks, nest.loops
+    if {loop for block in blocks for loop in block.around} != loops.keys() or not all(
+        isinstance(loop.extent, int) for loop in loops.values()
+    ):
+        return None
+    itemsizes = {buffer.name: DataType(buffer.dtype).itemsize for buffer in nest.buffers}
+    total = 0
+    for block in blocks:
+        # A block with an init does not list the sum that it adds to among its reads.
+        reads = {*block.reads, *(block.writes if block.has_init else ())}
+        for buffer in (*reads, *block.writes):
+            total += _accesses(buffer, nest.loops_around(block)) * itemsizes.get(buffer, 0)
+    return total or None
+
+
+def _accesses(buffer: str, loops: list[Loop]) -> int:
+    """A value stays in its register until a real loop, one not written out, moves on from it."""
+    count, held = 1, True
+    for loop in reversed([loop for loop in loops if loop.extent != 1]):
+        moves = any(name == buffer for name, _ in loop.indexes)
+        held = held and not (moves and loop.kind not in ("unrolled", "vectorized"))
+        count *= int(loop.extent) if moves or not held else 1
+    return count
