@@ -23,8 +23,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/run.py
+bench: $(VENV)/.dev  ## ONLY="matmul checker" runs only those
+	@$(BIN)/python benchmarks/run.py $(ONLY)
 
 exercises: $(VENV)/.test  ## remake exercises/*.ipynb from the exercises' folders
 	$(BIN)/python -m mlckit.classroom.authoring.handout

@@ -12,6 +12,9 @@ class Row:
     peer: float
     unit: str
     goal: str
+    ratio: float | None = None  # where it is taken turn by turn, and not from the two figures
+    our_remark: str = ""
+    peer_remark: str = ""
 
 
 def side_by_side(*calls: Callable[[], object], repeats: int = 9) -> list[float]:

@@ -1,4 +1,4 @@
-"""Each CPU recipe beside the plain loops of its operator."""
+"""The other CPU recipes, each beside the plain loops of its operator."""
 
 from collections.abc import Iterator
 
@@ -8,9 +8,6 @@ from operators import call
 import mlckit as mk
 
 CALLS = {
-    "matmul, 256³": call("matmul", 256, 256, 256),
-    "matmul, 251³": call("matmul", 251, 251, 251),
-    "bmm_relu, 16 × 128³": call("bmm_relu", 16, 128, 128, 128),
     "conv2d, 32 × 56 × 56, NCHW": call("conv2d", 1, 32, 56, 56, 32, 3, padding=1),
     "conv2d, 32 × 56 × 56, NHWC": call("conv2d", 1, 32, 56, 56, 32, 3, padding=1, layout="NHWC"),
     "softmax, 256 × 1000": call("softmax", 256, 1000),
@@ -22,4 +19,6 @@ CALLS = {
 def run() -> Iterator[Row]:
     for what, case in CALLS.items():
         ours, peer = mk.bench({"recipe": case.scheduled("cpu"), "plain": case.program})
-        yield Row(what, ours.median * 1e6, "plain loops", peer.median * 1e6, "µs", "faster")
+        yield Row(
+            f"recipe for {what}", ours.median * 1e6, "plain loops", peer.median * 1e6, "µs", "< 1"
+        )

@@ -6,11 +6,31 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for its programs
 
-BENCHMARKS = ("stepper", "checker", "views", "simulator", "classroom", "tuning", "recipes")
+BENCHMARKS = (
+    "matmul",
+    "recipes",
+    "stepper",
+    "checker",
+    "views",
+    "simulator",
+    "classroom",
+    "tuning",
+)
 
+
+def figure(value: float, unit: str, remark: str) -> str:
+    number = f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+    return f"{number} {unit}" + f" ({remark})" * bool(remark)
+
+
+if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+    sys.exit(f"There is no benchmark {min(unknown)!r}. There are: {', '.join(BENCHMARKS)}.")
 print("| What | Ours | Peer | Peer's | Ours ÷ peer | Goal |\n| :-- | --: | :-- | --: | --: | :-- |")
 for name in sys.argv[1:] or BENCHMARKS:
     for row in importlib.import_module(name).run():
-        ours, peer = (f"{figure:,.0f} {row.unit}" for figure in (row.ours, row.peer))
-        cells = (row.what, ours, row.peer_name, peer, f"{row.ours / row.peer:.2g}", row.goal)
-        print(f"| {' | '.join(cells)} |", flush=True)
+        ours = figure(row.ours, row.unit, row.our_remark)
+        peer = figure(row.peer, row.unit, row.peer_remark)
+        ratio = f"{row.ratio:.3f}" if row.ratio else f"{row.ours / row.peer:.2g}"
+        print(
+            f"| {' | '.join((row.what, ours, row.peer_name, peer, ratio, row.goal))} |", flush=True
+        )

@@ -9,9 +9,12 @@ from mlckit.checks.build import build
 from mlckit.checks.kernel import Kernel
 from mlckit.display import Displayed
 from mlckit.ir import program as programs
+from mlckit.ir.cost import read_cost
+from mlckit.ir.models import graph_names
+from mlckit.ir.recording import Schedule
 from mlckit.launches import Counters
 from mlckit.runtime.targets import resolve
-from mlckit.runtime.timing import Timer, Timing, Timings, alone, measure, python_timer
+from mlckit.runtime.timing import Timer, Timing, Timings, from_rest, measure, python_timer
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,8 +78,12 @@ def bench(
         timers[label] = kernel.timer(arrays)
         work[label] = kernel.flops(arrays)
     for label, entry in entries.items():
-        if str(label) not in kernels:
-            timers[str(label)] = alone(python_timer(partial(entry, *(shared or ()))))
+        if isinstance(entry, Schedule) and not graph_names(kernels[str(label)].module):
+            work[str(label)] = _before_padding(entry, func) or work[str(label)]
+        elif str(label) not in kernels:
+            timers[str(label)] = python_timer(partial(entry, *(shared or ())))
+    if 0 < len(kernels) < len(timers):  # NumPy's threads, and TVM's
+        timers = {label: from_rest(timer) for label, timer in timers.items()}
 
     samples = measure({str(label): timers[str(label)] for label in entries}, repeats)
     # A schedule that repeats work must not be credited for it: like shapes count as the first.
@@ -95,3 +102,11 @@ def bench(
 
 def _shapes(kernel: Kernel) -> list[object]:
     return [param.shape for param in kernel.params]
+
+
+def _before_padding(sch: Schedule, func: str | None) -> float:
+    """The flops of a schedule's start, or 0 where they depend on the call."""
+    start = programs.isolate(sch.start, programs.pick_function(sch, func)[1])
+    params = programs.parameters(start)
+    varies = any(p.scalar or any(isinstance(size, str) for size in p.shape) for p in params)
+    return 0 if varies else read_cost(start).flops

@@ -107,7 +107,7 @@ class Judge:
 
         call = steps[low].call
         cautions = [note for note in at_start.notes if note.startswith("Block")]
-        verdict = cautions[0] if cautions else _verdict(report, call)
+        verdict = cautions[0] if cautions else _verdict(at_start, call)
         first = next(finding for finding in report.findings if finding.kind in _CHANGED_RESULT)
         evidence = first.message.rpartition("\n")[0]  # its advice was for a hand-written program
         step = f"The result was right until step {steps[low].number}:  {call}"
@@ -116,8 +116,8 @@ class Judge:
         return replace(report, findings=findings), low
 
 
-def _verdict(report: Report, call: str) -> str:
-    if any(finding.kind in BLOCK_KINDS for finding in report.findings):
+def _verdict(at_start: Report, call: str) -> str:
+    if any(finding.kind in BLOCK_KINDS for finding in at_start.findings):
         return "The step relies on the block's declarations, so mend those first."
     if any(word in call for word in _ON_TRUST):
         return "TVM takes this step on trust, so check what it promises."

@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mlckit.checks.bench import bench
-from mlckit.checks.build import build
 from mlckit.checks.kernel import Kernel
 from mlckit.display import Displayed, chart
+from mlckit.ir import program as programs
 from mlckit.ir.cost import read_cost
-from mlckit.ir.models import graph_names
-from mlckit.ir.program import is_program
+from mlckit.ir.models import pick_model
 from mlckit.ir.steps import listing
 from mlckit.ir.traffic import moved_bytes
 from mlckit.runtime.peaks import Peaks, peaks
@@ -46,14 +45,15 @@ class Roofline(Displayed):
         """A roofline with these timed too, as by `mk.bench`. A label used again is replaced."""
         if not isinstance(entries, Mapping) or not entries:
             raise TypeError('A roofline takes a dict of things to time: {"plain": program}.')
-        built = {str(name): build(e) if is_program(e) else e for name, e in entries.items()}
-        for label, entry in built.items():
+        for label, entry in entries.items():
             if isinstance(entry, Kernel) and entry.ran_on != "cpu":
                 raise ValueError(f"The roofline is the CPU's, but {label!r} is on {entry.ran_on}.")
-        timings = bench(built, inputs=inputs, flops=flops, repeats=5)
+        timings = bench(entries, inputs=inputs, flops=flops, repeats=5)
         assert isinstance(timings, Timings)
         points = {point.label: point for point in self.points}
-        points |= {timing.label: _point(timing, built[timing.label]) for timing in timings}
+        points |= {
+            t.label: _point(t, entry) for t, entry in zip(timings, entries.values(), strict=True)
+        }
         return replace(self, points=tuple(points.values()))
 
     def chart(self) -> Any:
@@ -67,7 +67,7 @@ def roofline(
     inputs: Sequence[Any] | None = None,
     flops: float | None = None,
 ) -> Roofline:
-    """This CPU's peak and bandwidths, measured once, with `entries` timed under them."""
+    """Measure this CPU's peak and bandwidths, with `entries` timed under them."""
     empty = Roofline(peaks())
     return empty if entries is None else empty.add(entries, inputs=inputs, flops=flops)
 
@@ -75,14 +75,12 @@ def roofline(
 def _point(timing: Timing, entry: object) -> Point:
     if not timing.gflops:
         raise ValueError(f"{timing.label!r} does no float arithmetic that is known. Pass flops=.")
-    if not isinstance(entry, Kernel) or graph_names(entry.module):
+    program = entry.module if isinstance(entry, Kernel) else entry
+    if not programs.is_program(program) or pick_model(program, None) is not None:
         return Point(timing.label, timing.median, timing.gflops, None, parallel=True)
-    (nest,) = listing(entry.module, None).nests
+    module = programs.isolate(*programs.pick_function(program, None))
+    (nest,) = listing(module, None).nests
     moved = moved_bytes(nest)
-    return Point(
-        timing.label,
-        timing.median,
-        timing.gflops,
-        (moved and read_cost(entry.module).flops / moved) or None,
-        any(loop.kind == "parallel" and loop.extent != 1 for loop in nest.loops.values()),
-    )
+    intensity = read_cost(module).flops / moved if moved else None
+    parallel = any(loop.kind == "parallel" and loop.extent != 1 for loop in nest.loops.values())
+    return Point(timing.label, timing.median, timing.gflops, intensity, parallel)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import tvm
 from tvm.script import tirx as T
@@ -70,7 +69,6 @@ def _bound(func: object, shapes: list[tuple[int, ...]], amount: int) -> Load:
     return Load(native.Compiled(tvm.IRModule({"main": func}), resolve("cpu")).bind(arrays), amount)
 
 
-@cache
 def peaks() -> Peaks:
     """The best of several samples: other work on the machine can only lower a peak."""
     cpu = processor()
@@ -84,4 +82,5 @@ def peaks() -> Peaks:
     loads |= {level: reads(cpu, size) for level, size in sizes.items()}
     samples = measure({name: python_timer(load.call) for name, load in loads.items()}, repeats=15)
     rates = {name: load.amount / min(samples[name]) / 1e9 for name, load in loads.items()}
-    return Peaks(cpu, rates.pop("one"), rates.pop("all"), rates)
+    one_core, all_cores = rates.pop("one"), rates.pop("all")
+    return Peaks(cpu, one_core, max(one_core, all_cores), rates)

@@ -13,15 +13,14 @@ _WINDOW_SECONDS = 0.01
 _PATIENCE_SECONDS = 1.0  # a thread that is busy for longer is not a pool's
 
 
-def wait_until_idle() -> bool:
-    """A pool's threads spin for a while after their work. Gives whether all are now asleep."""
+def wait_until_idle() -> None:
+    """A pool's threads spin for a while after their work, before they sleep."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
         before = time.process_time()
         time.sleep(_WINDOW_SECONDS)
         if time.process_time() - before < _WINDOW_SECONDS / 10:
-            return True
-    return False
+            return
 
 
 @contextmanager

@@ -6,35 +6,21 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from mlckit.runtime import pools
 from mlckit.runtime.targets import thread_count
-from mlckit.runtime.timing import Timer, measure, python_timer
-
-_WAKING_SECONDS = 0.03
+from mlckit.runtime.timing import from_rest, measure, python_timer
 
 
 def race(calls: Mapping[str, Callable[[], object]], turns: int) -> dict[str, tuple[float, ...]]:
     """Seconds for each call in each turn. All get the same threads, clock and treatment."""
     with same_threads():
-        return measure({label: _from_rest(call) for label, call in calls.items()}, turns)
+        return measure(
+            {label: from_rest(python_timer(call)) for label, call in calls.items()}, turns
+        )
 
 
 def same_threads() -> Any:
     """A context in which NumPy's BLAS has as many threads as TVM."""
     return ThreadpoolController().limit(limits=thread_count(), user_api="blas")
-
-
-def _from_rest(call: Callable[[], object]) -> Timer:
-    timer = python_timer(call)
-
-    def seconds(calls: int) -> float:
-        pools.wait_until_idle()
-        waking = 0.0
-        while waking < _WAKING_SECONDS:  # its own threads, the caches and the clock rate
-            waking += timer(1)
-        return timer(calls)
-
-    return seconds
 
 
 def speed_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:

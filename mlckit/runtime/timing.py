@@ -13,6 +13,7 @@ from mlckit.runtime import pools
 Timer = Callable[[int], float]  # a number of calls -> the seconds that they took
 
 _SAMPLE_SECONDS = 0.01
+_WAKING_SECONDS = 0.03  # for a pool's threads, the caches and the clock rate
 _BUDGET_SECONDS = 3.0  # for one entry, after which three samples will do
 
 
@@ -68,15 +69,17 @@ def python_timer(call: Callable[[], object]) -> Timer:
     return seconds
 
 
-def alone(timer: Timer) -> Timer:
-    """For an entry with a thread pool of its own: no pool spins during another's turn."""
+def from_rest(timer: Timer) -> Timer:
+    """For entries with different thread pools: none spins during another's turn, or starts cold."""
+    once = 0.0
 
     def seconds(calls: int) -> float:
+        nonlocal once
         pools.wait_until_idle()
-        try:
-            return timer(calls)
-        finally:
-            pools.wait_until_idle()
+        awake = time.perf_counter() + _WAKING_SECONDS
+        while once < _BUDGET_SECONDS / 10 and time.perf_counter() < awake:
+            once = timer(1)
+        return timer(calls)
 
     return seconds
 

@@ -1,0 +1,132 @@
+"""The CPU matmul beside NumPy's BLAS, and beside the processor's peak.
+
+Thread counts and OpenBLAS's kernels are fixed at import, so each setting has a process of its own.
+"""
+
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from common import Row
+from tvm import s_tir, tirx
+
+import mlckit as mk
+from mlckit.runtime import native, peaks, race
+from mlckit.runtime.targets import resolve
+
+Shape = tuple[int, ...]  # m, n, k, after any batch
+
+GOAL = [(256,) * 3, (512,) * 3, (1024,) * 3, (2048,) * 3, (1000,) * 3, (512, 3072, 768)]
+OTHERS = [
+    (100,) * 3,
+    (1025,) * 3,
+    (333, 777, 555),
+    (64, 4096, 4096),
+    (4097, 50, 1024),
+    (1, 2048, 2048),
+]
+PROFILED = [(1000,) * 3, (2048,) * 3]
+FUSED = (16, 128, 128, 128)
+
+
+def run() -> Iterator[Row]:
+    cpu = mk.processor()
+    for threads in sorted({1, cpu.threads}):
+        yield from in_a_process(threads, "cpu")
+    if cpu.vectors == "AVX-512":
+        yield from in_a_process(1, "haswell", OPENBLAS_CORETYPE="Haswell")
+
+
+def in_a_process(threads: int, target: str, **settings: str) -> Iterator[Row]:
+    """Some machines set OPENBLAS_CORETYPE and OPENBLAS_L2_SIZE, which would hobble the peer."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+    env |= {"TVM_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": str(threads), **settings}
+    lines = subprocess.check_output([sys.executable, __file__, target], env=env, text=True)
+    return (Row(**json.loads(line)) for line in lines.splitlines())
+
+
+def label(shape: Shape) -> str:
+    return f"{shape[0]}³" if len(set(shape)) == 1 else "×".join(map(str, shape))
+
+
+def arrays_for(shape: Shape) -> list[Any]:
+    *batch, m, n, k = shape
+    rng = np.random.default_rng(0)
+    sizes = (m, k), (k, n), (m, n)
+    return [native.copy(rng.standard_normal((*batch, *size), "float32")) for size in sizes]
+
+
+def two_calls(a: Any, b: Any, out: Any) -> None:
+    np.maximum(np.matmul(a, b, out), 0, out=out)
+
+
+def beside_numpy(shape: Shape, target: Any, turns: int, goal: str) -> Row:
+    op, numpy = ("bmm_relu", two_calls) if len(shape) == 4 else ("matmul", np.matmul)
+    sch = getattr(mk.recipes, op)(getattr(mk.ops, op)(*shape), target)
+    arrays, cpu = arrays_for(shape), mk.processor(target)
+    ours, theirs = native.Compiled(sch.mod, resolve(target)).bind(arrays), partial(numpy, *arrays)
+    ours()
+    result = arrays[2].copy()
+    theirs()
+    np.testing.assert_allclose(result, arrays[2], atol=1e-2)
+
+    peak, flops = peaks.multiply_adds(cpu, cpu.threads), 2 * math.prod(shape)
+    times = race.race({"ours": ours, "theirs": theirs, "peak": peak.call}, turns)
+    at_peak = [seconds * flops / peak.amount for seconds in times["peak"]]
+    rates = [flops / statistics.median(times[side]) / 1e9 for side in ("ours", "theirs")]
+    shares = [
+        f"{race.speed_ratio(times[side], at_peak):.0%} of peak" for side in ("ours", "theirs")
+    ]
+    what = f"{op} {label(shape)}, {cpu.threads} thread{'s' * (cpu.threads > 1)}"
+    peer = "NumPy's two calls" if op == "bmm_relu" else "NumPy"
+    ratio = race.speed_ratio(times["ours"], times["theirs"])
+    return Row(what, rates[0], peer, rates[1], "GFLOP/s", goal, ratio, *shares)
+
+
+def packing_alone(shape: Shape) -> Row:
+    """The schedule with every block emptied, but for the one that packs B."""
+
+    def emptied(block: Any) -> Any:
+        if not block.name_hint.startswith("C"):
+            return block
+        return s_tir.SBlock(block.iter_vars, [], [], block.name_hint, tirx.Evaluate(0))
+
+    whole, arrays = mk.recipes.matmul(mk.ops.matmul(*shape)).mod, arrays_for(shape)
+    body = tvm_ffi.structural_map(whole["main"].body, (s_tir.SBlock, emptied))
+    modules = {"part": tvm.IRModule({"main": whole["main"].with_body(body)}), "whole": whole}
+    calls = {name: native.Compiled(m, resolve("cpu")).bind(arrays) for name, m in modules.items()}
+    part, total = (1e3 * statistics.median(times) for times in race.race(calls, 9).values())
+    return Row(f"packing B alone, {label(shape)}", part, "the whole matmul", total, "ms", "")
+
+
+def measure(name: str) -> Iterator[Row]:
+    target = name if name == "cpu" else tvm.target.Target({"kind": "llvm", "mcpu": name})
+    cpu = mk.processor(target)
+    rows = [beside_numpy(shape, target, 25, "≥ 0.85") for shape in GOAL]
+    ours, peer, ratio = (
+        statistics.geometric_mean(getattr(row, field) for row in rows)
+        for field in ("ours", "peer", "ratio")
+    )
+    what = f"**geometric mean of the six**, {cpu.vectors}, {rows[0].what.partition(', ')[2]}"
+    mean = Row(what, ours, race.blas(), peer, "GFLOP/s", "≥ 1.05", ratio)
+    if name != "cpu":
+        yield replace(mean, goal="")
+        return
+    yield from [*rows, mean, beside_numpy(FUSED, target, 15, "> 1")]
+    yield from (beside_numpy(shape, target, 9, "≥ 0.85") for shape in OTHERS)
+    yield from map(packing_alone, PROFILED if cpu.threads == 1 else ())
+
+
+if __name__ == "__main__":
+    for each in measure(sys.argv[1]):
+        print(json.dumps(asdict(each)))
