@@ -18,7 +18,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 from common import Row
-from tvm import s_tir, tirx
+from tvm import tirx
 
 import mlckit as mk
 from mlckit.runtime import native, peaks, race
@@ -94,19 +94,20 @@ def beside_numpy(shape: Shape, target: Any, turns: int, goal: str) -> Row:
 
 
 def packing_alone(shape: Shape) -> Row:
-    """The schedule with every block emptied, but for the one that packs B."""
+    """The schedule cut down to its first strip of rows, which leaves little but the packing."""
 
-    def emptied(block: Any) -> Any:
-        if not block.name_hint.startswith("C"):
-            return block
-        return s_tir.SBlock(block.iter_vars, [], [], block.name_hint, tirx.Evaluate(0))
+    def one_strip(loop: Any) -> Any:
+        is_strip = loop.loop_var.name == "i0_1"
+        return tirx.For(loop.loop_var, 0, 1, loop.kind, loop.body) if is_strip else loop
 
     whole, arrays = mk.recipes.matmul(mk.ops.matmul(*shape)).mod, arrays_for(shape)
-    body = tvm_ffi.structural_map(whole["main"].body, (s_tir.SBlock, emptied))
+    body = tvm_ffi.structural_map(whole["main"].body, (tirx.For, one_strip))
     modules = {"part": tvm.IRModule({"main": whole["main"].with_body(body)}), "whole": whole}
     calls = {name: native.Compiled(m, resolve("cpu")).bind(arrays) for name, m in modules.items()}
     part, total = (1e3 * statistics.median(times) for times in race.race(calls, 9).values())
-    return Row(f"packing B alone, {label(shape)}", part, "the whole matmul", total, "ms", "")
+    return Row(
+        f"packing B and one strip, {label(shape)}", part, "the whole matmul", total, "ms", ""
+    )
 
 
 def measure(name: str) -> Iterator[Row]:

@@ -55,6 +55,13 @@ def test_the_readme_example(tmp_path):
     assert "vectorized" in repr(run(example, tmp_path).sch)
 
 
+@pytest.mark.slow
+def test_the_matmul_example(tmp_path):
+    (example,) = blocks((ROOT / "docs/matmul.md").read_text("utf-8"), "python")
+    roof = run(example, tmp_path).roof
+    assert roof["recipe"].intensity > 4 * roof["plain"].intensity
+
+
 def test_the_example_exercise_loads(tmp_path):
     (example,) = blocks((ROOT / "docs/exercises.md").read_text("utf-8"), "python")
     assert run(example, tmp_path).SPEC.points == 4

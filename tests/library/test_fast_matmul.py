@@ -40,7 +40,7 @@ def scheduled_for(cpu, case):
     return sch
 
 
-@settings(max_examples=6)
+@settings(max_examples=10)
 @example(1, 1, 1)
 @given(sizes, sizes, sizes)
 def test_the_recipe_is_right_at_any_shape(m, n, k):
@@ -50,7 +50,7 @@ def test_the_recipe_is_right_at_any_shape(m, n, k):
 @pytest.mark.slow
 @settings(max_examples=60)
 @example(ZEN, (), 24, 1478, 82, False)  # the last block has a panel that is all padding
-@example(replace(ZEN, threads=16), (), 1, 17, 5, False)  # more threads than can have a share
+@example(replace(ZEN, threads=16), (), 1, 17, 1000, False)  # more threads than can have a share
 @given(processors, st.sampled_from([(), (), (1,), (3,)]), sizes, sizes, sizes, st.booleans())
 def test_it_is_right_on_any_processor(cpu, batch, m, n, k, fused):
     case = call("bmm" if batch else "matmul", *batch, m, n, k, bias=fused, relu=fused)
@@ -96,22 +96,16 @@ def test_each_target_keeps_a_tile_in_its_own_registers(name, multiply_add, store
     assert "call_" not in sch.mod.script()
 
 
-@pytest.mark.parametrize(
-    "shape", [(256, 256, 256), (1000, 1000, 1000), (2048, 2048, 2048), (37, 9, 40001), (2, 2, 1)]
-)
-def test_the_exercises_solution_is_the_recipe(shape):
-    solution = mk.exercise("fast_matmul").solution(*shape)
-    tvm.ir.assert_structural_equal(solution.mod, mk.recipes.matmul(mk.ops.matmul(*shape)).mod)
-
-
-@pytest.mark.slow
-@settings(max_examples=12)
-@example(1, 1, 1)
-@example(1, 300, 7)
-@example(9, 1, 7)
+@settings(max_examples=25)
+@example(1000, 1000, 1000)
+@example(2048, 2048, 2048)
+@example(37, 9, 40001)
+@example(1, 301, 70)
+@example(300, 1, 70)
 @given(sizes, sizes, sizes)
-def test_the_solution_is_right_at_any_shape(m, n, k):
-    assert findings(mk.exercise("fast_matmul").solution(m, n, k), np.matmul) == []
+def test_the_exercises_solution_is_the_recipe(m, n, k):
+    solution = mk.exercise("fast_matmul").solution(m, n, k)
+    tvm.ir.assert_structural_equal(solution.mod, mk.recipes.matmul(mk.ops.matmul(m, n, k)).mod)
 
 
 @pytest.mark.slow

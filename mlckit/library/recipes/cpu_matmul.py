@@ -13,6 +13,7 @@ runs out of registers by keeping them all.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from mlckit.ir.recording import Schedule
@@ -25,6 +26,8 @@ def packed_tiles(sch: Schedule, axes: str, cpu: Processor) -> None:
     """`axes` is "SSR", or "SSSR" with a batch."""
     _, core, _ = stages.around_reduction(sch, axes)
     *batch, m, n, k = (extent(sch, loop) for loop in sch.get_loops(core))
+    if math.prod(batch) * max(m, 8) * max(n, 8) * k < 2**17:  # over before a thread could wake
+        cpu = replace(cpu, threads=1)
     if min(m, n) == 1:  # no element of the matrix is used twice, so packing it cannot pay
         return cpu_matvec.stream(sch, axes, cpu)
     b = stages.operand_along(sch, core, axis=-2)

@@ -12,7 +12,7 @@ def stream(sch: Schedule, axes: str, cpu: Processor) -> None:
     """Read the matrix once, along its rows."""
     op = stages.contraction(sch, axes, "global")
     *outer, i, j, k = sch.get_loops(op.core)
-    unit, line, axis = (i, j, -2) if extent(sch, i) == 1 else (j, i, -3)
+    unit, line, axis = (i, j, -2) if extent(sch, j) > 1 else (j, i, -3)
     matrix = stages.operand_along(sch, op.core, axis)
     lanes, length, depth = cpu.vector_bytes // matrix.itemsize, extent(sch, line), extent(sch, k)
 
@@ -37,7 +37,8 @@ def stream(sch: Schedule, axes: str, cpu: Processor) -> None:
     sch.reorder(unit, group, step, row, lane)
     sch.reverse_compute_at(op.core, group, preserve_unit_loops=True)
     sch.reverse_compute_at(op.store, group, preserve_unit_loops=True)
-    sch.parallel(fuse(sch, [*outer, unit, group]))
+    if cpu.threads > 1:
+        sch.parallel(fuse(sch, [*outer, unit, group]))
     sch.unroll(row)
     sch.vectorize(lane)
     sch.decompose_reduction(partial, step)
