@@ -9,7 +9,7 @@ from mlckit.checks import limits
 from mlckit.checks.edited import NEEDS_A_DEVICE
 from mlckit.checks.judge import Judge, SavedStep, changed_result
 from mlckit.checks.kernel import Kernel, as_argument
-from mlckit.checks.trial import Reference, Trial, count_inputs, random_arrays
+from mlckit.checks.trial import Reference, Trial, count_inputs, random_arrays, random_inputs
 from mlckit.ir import models
 from mlckit.ir import program as programs
 from mlckit.ir.calls import outside_calls
@@ -117,10 +117,6 @@ def saved_steps(steps: Sequence[Step]) -> list[SavedStep]:
         SavedStep(step.number, step.call, programs.save(programs.isolate(step.after, step.func)))
         for step in steps
     ]
-
-
-def random_inputs(module: Module, count: int, seed: int) -> list[Array]:
-    return random_arrays(programs.sample_sizes(module, count), programs.parameters(module), seed)
 
 
 def arguments_for(module: Module, inputs: Sequence[Any] | None) -> list[Array]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlckit.checks import limits
 from mlckit.checks.evidence import overrun
-from mlckit.checks.trial import random_arrays
+from mlckit.checks.trial import random_inputs
 from mlckit.display import Displayed
 from mlckit.ir import program as programs
 from mlckit.ir.cost import read_cost
@@ -79,9 +79,7 @@ class Kernel(Displayed, ABC):
         return programs.parameters(self.module)
 
     def sample_inputs(self, seed: int) -> list[Array]:
-        return random_arrays(
-            programs.sample_sizes(self.module, self.input_count), self.params, seed
-        )
+        return random_inputs(self.module, self.input_count, seed)
 
     def flops(self, arrays: list[Array]) -> float:
         return read_cost(programs.specialize(self.module, arrays)).flops

@@ -56,6 +56,9 @@ class Roofline(Displayed):
         }
         return replace(self, points=tuple(points.values()))
 
+    def peak_for(self, point: Point) -> float:
+        return self.peaks.all_cores if point.parallel else self.peaks.one_core
+
     def chart(self) -> Any:
         """The picture, as a matplotlib Figure."""
         return chart(self)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mlckit.checks.evidence import wrong_result
-from mlckit.ir.program import Array, Param
+from mlckit.ir.program import Array, Module, Param, parameters, sample_sizes
 from mlckit.report import Finding
 
 Reference = Callable[..., Any]
@@ -55,6 +55,10 @@ def random_arrays(
 ) -> list[Array]:
     rng = np.random.default_rng(seed)
     return [random_array(shape, p.dtype, rng) for shape, p in zip(shapes, params, strict=False)]
+
+
+def random_inputs(module: Module, count: int, seed: int) -> list[Array]:
+    return random_arrays(sample_sizes(module, count), parameters(module), seed)
 
 
 def _is_float(array: Array) -> bool:

@@ -8,10 +8,9 @@ from functools import partial
 
 import numpy as np
 
-from mlckit.checks.check import random_inputs
 from mlckit.checks.evidence import unwritten_output
 from mlckit.checks.judge import Judge, SavedStep
-from mlckit.checks.trial import Trial, count_inputs, random_array, random_arrays
+from mlckit.checks.trial import Trial, count_inputs, random_array, random_arrays, random_inputs
 from mlckit.grading.answers import Reply, Request
 from mlckit.grading.catalogue import Source
 from mlckit.grading.spec import Case, Network

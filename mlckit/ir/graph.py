@@ -14,6 +14,7 @@ from mlckit.ir.nest import read_nest
 from mlckit.ir.nodes import Node, find, key, op_name
 from mlckit.ir.program import Module, describe, function_names
 from mlckit.ir.records import Nest
+from mlckit.ir.steps import script_of
 
 Kind = Literal["input", "constant", "operator", "kernel", "library", "function", "other"]
 _CALLS = ("operator", "kernel", "library", "function")
@@ -73,11 +74,6 @@ def read_model(module: Module, entry: str = "main", with_script: bool = True) ->
     graphs = {name: _Reader(module).read(name) for name in names}
     nests = {name: found_families(read_nest(module, name)) for name in function_names(module)}
     return Model(graphs, nests, script_of(module) if with_script else "")
-
-
-def script_of(module: Module) -> str:
-    lines = str(module.script()).splitlines()
-    return "\n".join(line for line in lines if not line.startswith("# from")).strip()
 
 
 def type_text(kind: Node) -> str:

@@ -65,8 +65,9 @@ class Steps(Displayed, Sequence[Step]):
         )
 
 
-def script_of(module: Module, name: str) -> str:
-    lines = str(module[name].script(name=name)).splitlines()
+def script_of(module: Module, name: str | None = None) -> str:
+    """Of one function, or of the whole module."""
+    lines = str(module[name].script(name=name) if name else module.script()).splitlines()
     return "\n".join(line for line in lines if not line.startswith("# from")).strip()
 
 

@@ -22,9 +22,8 @@ def _table(roofline: Roofline) -> Table:
             duration(point.seconds),
             figures(point.gflops),
             f"{point.intensity:.2f}" if point.intensity else "–",
-            f"{point.gflops / peaks.all_cores:.0%} of all cores"
-            if point.parallel
-            else f"{point.gflops / peaks.one_core:.0%} of one core",
+            f"{point.gflops / roofline.peak_for(point):.0%} of "
+            + ("all cores" if point.parallel else "one core"),
         )
         for number, point in enumerate(roofline.points, 1)
     ]
@@ -33,6 +32,8 @@ def _table(roofline: Roofline) -> Table:
         f"Measured peak in float32: {figures(peaks.one_core)} GFLOP/s on one core, and "
         f"{figures(peaks.all_cores)} on all {peaks.cpu.threads}. GB/s that one core reads: {reads}."
     )
+    if any(p.gflops > 1.1 * roofline.peak_for(p) for p in roofline.points):
+        note += " A point is over its peak. If the machine was busy, run mk.roofline() again."
     return Table(
         f"Roofline of this CPU ({peaks.cpu.vectors})", _HEADINGS if rows else (), rows, note
     )
@@ -62,14 +63,19 @@ def _chart(roofline: Roofline) -> Any:
         axes.axhline(peaks.all_cores, color=INK, linewidth=1, linestyle="--")
         write(f"peak of {peaks.cpu.threads} cores", (right, peaks.all_cores), (-2, 4), ha="right")
 
+    placed: list[tuple[float, float]] = []
     for number, point in enumerate(points, 1):
         colour = ORANGE if number == len(points) else BLUE
         if not point.intensity:
             axes.axhline(point.gflops, color=colour, linewidth=1, linestyle=":")
         at = (point.intensity or left * 1.3, point.gflops)
-        axes.plot(*at, "o", color=colour, markersize=13, zorder=3 + number)
-        centred = {"ha": "center", "va": "center_baseline", "zorder": 3.5 + number}
-        write(str(number), at, (0, 0), color="white", fontweight="bold", **centred)
+        # Numbers that would cover each other stand in a row.
+        crowd = sum(np.allclose(np.log(at), np.log(other), atol=0.3) for other in placed)
+        placed.append(at)
+        axes.plot(*at, "o", color=colour, markersize=6, zorder=3)
+        disc = {"boxstyle": "circle,pad=0.15", "color": colour}
+        style = {"color": "white", "fontweight": "bold", "ha": "center", "va": "center"}
+        write(str(number), at, (12 + 15 * crowd, 0), bbox=disc, zorder=4, **style)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter("")

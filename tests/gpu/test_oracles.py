@@ -14,8 +14,8 @@ import tvm
 from gpu_programs import SOURCES, shared_matmul, without_barriers
 from helpers import kinds, load_file, solution_of, unavailable
 
-from mlckit.checks.check import random_inputs
 from mlckit.checks.simulation import GpuProgram
+from mlckit.checks.trial import random_inputs
 from mlckit.ir import lowering
 from mlckit.ir.nodes import find, op_name
 from mlckit.ir.program import isolate, parameters
