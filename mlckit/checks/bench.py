@@ -48,6 +48,8 @@ def bench(
         raise TypeError('mk.bench takes a dict of things to time: {"plain": program, "NumPy": fn}.')
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, not {repeats}.")
+    if flops is not None and not flops > 0:
+        raise ValueError(f"flops must be above 0, not {flops}.")
     where = resolve(target)
     kernels = {
         str(label): entry if isinstance(entry, Kernel) else build(entry, target, func=func)
@@ -86,12 +88,14 @@ def bench(
         timers = {label: from_rest(timer) for label, timer in timers.items()}
 
     samples = measure({str(label): timers[str(label)] for label in entries}, repeats)
-    # A schedule that repeats work must not be credited for it: like shapes count as the first.
+    # A schedule that repeats work must not be credited for it: like shapes get the first's at most.
     first = next(iter(kernels), "")
 
     def useful_work(label: str) -> float | None:
-        alike = label not in kernels or _shapes(kernels[label]) == _shapes(kernels[first])
-        return flops or work.get(first if alike else label)
+        if flops or label not in kernels:
+            return flops or work.get(first)
+        alike = _shapes(kernels[label]) == _shapes(kernels[first])
+        return min(work[label], work[first]) if alike and work[first] else work[label]
 
     places = {label: kernels[label].ran_on if label in kernels else "cpu" for label in samples}
     timings = (

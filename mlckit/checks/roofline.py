@@ -33,7 +33,10 @@ class Roofline(Displayed):
     points: tuple[Point, ...] = ()
 
     def __getitem__(self, label: str) -> Point:
-        return {point.label: point for point in self.points}[label]
+        points = {point.label: point for point in self.points}
+        if label not in points:
+            raise KeyError(f"There is no point {label!r}. There are: {list(points)}.")
+        return points[label]
 
     def add(
         self,
@@ -45,6 +48,14 @@ class Roofline(Displayed):
         """A roofline with these timed too, as by `mk.bench`. A label used again is replaced."""
         if not isinstance(entries, Mapping) or not entries:
             raise TypeError('A roofline takes a dict of things to time: {"plain": program}.')
+        has_program = any(
+            isinstance(e, Kernel) or not callable(e) or programs.is_program(e)
+            for e in entries.values()
+        )
+        if not has_program and (inputs is None or flops is None):
+            raise ValueError(
+                "Add a NumPy function along with a program, or pass inputs= and flops=."
+            )
         for label, entry in entries.items():
             if isinstance(entry, Kernel) and entry.ran_on != "cpu":
                 raise ValueError(f"The roofline is the CPU's, but {label!r} is on {entry.ran_on}.")

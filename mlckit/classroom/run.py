@@ -121,6 +121,10 @@ def grade_class(options: Options) -> Outcome:
 
     outcome.results = results_so_far()
     outcome.warnings += doubts(overrides, outcome.results)
+    if options.leaderboard or (store and (store.folder / LEADERBOARD).exists()):
+        outcome.warnings += leaderboard.left_off(outcome.results, sources)
+        if store:
+            write_atomically(store.folder / LEADERBOARD, leaderboard.as_csv(outcome.results))
     if store and gradebook:
         filled = gradebook.fill(outcome.results)
         write_atomically(store.folder / GRADEBOOK, filled.data)
@@ -128,8 +132,6 @@ def grade_class(options: Options) -> Outcome:
     if store:
         store.write_pages(outcome.results, outcome.seed, outcome.warnings)
         store.write_scores(outcome.results, outcome.seed, complete=True)
-    if store and options.leaderboard:
-        write_atomically(store.folder / LEADERBOARD, leaderboard.as_csv(outcome.results))
     return outcome
 
 

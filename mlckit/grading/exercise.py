@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from mlckit.grading.catalogue import Answer, ExerciseError, Source, find
 from mlckit.grading.rubric import Grade, Venue, grade
 from mlckit.grading.spec import Network
 from mlckit.grading.speed import with_speed, worth_timing
+from mlckit.library import READY_MADE, looked_up
 
 _hints_shown: Counter[Path] = Counter()  # kept here so that a fresh `mk.exercise(...)` carries on
 
@@ -97,9 +99,14 @@ def grade_answer(
     """The answer's Python runs in this process. The programs that it makes run in the worker."""
     where, asked = Venue.of(source, target), questions(source, seed=0)
     replies: list[Reply] = []
+    looked_up.clear()
     for question in asked:
         hung = replies and replies[-1] == timed_out(source.id, timeout)
         replies.append(replies[-1] if hung else _ask_in_time(answer, question.request, timeout))
+    for name in (f"mk.{name}" for name in READY_MADE if name in looked_up):
+        if name not in source.spec.allows:
+            message = f"{source.id} uses {name}. `mlckit grade` refuses that, and will give it 0."
+            warnings.warn(message, stacklevel=3)
     return grade(asked, replies, where, timeout)
 
 

@@ -27,6 +27,11 @@ def _accesses(buffer: str, loops: list[Loop]) -> int:
     count, held = 1, True
     for loop in reversed([loop for loop in loops if loop.extent != 1]):
         moves = any(name == buffer for name, _ in loop.indexes)
-        held = held and not (moves and loop.kind not in ("unrolled", "vectorized"))
+        held = held and not (moves and not _written_out(loop))
         count *= int(loop.extent) if moves or not held else 1
     return count
+
+
+def _written_out(loop: Loop) -> bool:
+    """LLVM unrolls a short loop without being asked."""
+    return loop.kind in ("unrolled", "vectorized") or int(loop.extent) <= 8

@@ -42,7 +42,9 @@ def processor(target: Any = "cpu") -> Processor:
     """The vectors are the target's. A target has no cache or cores, so those are this machine's."""
     where = resolve(target)
     if where.ran_on != "cpu":
-        raise ValueError('mk.processor describes a CPU. Pass "cpu" or an "llvm" target.')
+        raise ValueError(
+            'mk.processor describes a CPU. Pass "cpu", or a tvm.target.Target for LLVM.'
+        )
     llvm = tvm.target.Target(where.config)
     # TVM's own llvm_get_vector_width says 512 bits for every x86 target.
     found = (kind for feature, kind in _VECTORS.items() if target_has_features(feature, llvm))

@@ -22,15 +22,17 @@ def _table(roofline: Roofline) -> Table:
             duration(point.seconds),
             figures(point.gflops),
             f"{point.intensity:.2f}" if point.intensity else "–",
-            f"{point.gflops / roofline.peak_for(point):.0%} of "
+            f"{point.gflops / roofline.peak_for(point):.1%} of "
             + ("all cores" if point.parallel else "one core"),
         )
         for number, point in enumerate(roofline.points, 1)
     ]
     reads = ", ".join(f"{figures(rate)} from {level}" for level, rate in peaks.bandwidth.items())
+    threads = peaks.cpu.threads
+    together = f", and {figures(peaks.all_cores)} on all {threads}" * (threads > 1)
     note = (
-        f"Measured peak in float32: {figures(peaks.one_core)} GFLOP/s on one core, and "
-        f"{figures(peaks.all_cores)} on all {peaks.cpu.threads}. GB/s that one core reads: {reads}."
+        f"Measured peak in float32: {figures(peaks.one_core)} GFLOP/s on one core{together}. "
+        f"GB/s that one core reads: {reads}."
     )
     if any(p.gflops > 1.1 * roofline.peak_for(p) for p in roofline.points):
         note += " A point is over its peak. If the machine was busy, run mk.roofline() again."
@@ -66,13 +68,14 @@ def _chart(roofline: Roofline) -> Any:
     placed: list[tuple[float, float]] = []
     for number, point in enumerate(points, 1):
         colour = ORANGE if number == len(points) else BLUE
-        if not point.intensity:
+        at = (point.intensity or left, point.gflops)
+        if point.intensity:
+            axes.plot(*at, "o", color=colour, markersize=6, zorder=3)
+        else:
             axes.axhline(point.gflops, color=colour, linewidth=1, linestyle=":")
-        at = (point.intensity or left * 1.3, point.gflops)
         # Numbers that would cover each other stand in a row.
         crowd = sum(np.allclose(np.log(at), np.log(other), atol=0.3) for other in placed)
         placed.append(at)
-        axes.plot(*at, "o", color=colour, markersize=6, zorder=3)
         disc = {"boxstyle": "circle,pad=0.15", "color": colour}
         style = {"color": "white", "fontweight": "bold", "ha": "center", "va": "center"}
         write(str(number), at, (12 + 15 * crowd, 0), bbox=disc, zorder=4, **style)

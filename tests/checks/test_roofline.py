@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from helpers import Page
+from tvm import te
 from tvm.script import tirx as T
 
 import mlckit as mk
@@ -75,3 +76,10 @@ def test_the_kernels_behind_the_roofs_do_the_work_that_they_claim(monkeypatch):
     for func, shapes, amount in made:
         flops = read_cost(as_module(func)).flops
         assert amount == (flops if len(shapes) == 1 else 4 * flops)  # an add for each float read
+
+
+def test_a_cheaper_program_of_the_same_shapes_keeps_its_own_count():
+    a, b = te.placeholder((4, 4)), te.placeholder((4, 4))
+    add = [a, b, te.compute((4, 4), lambda i, j: a[i, j] + b[i, j])]
+    timings = mk.bench({"matmul": mk.ops.matmul(4, 4, 4), "add": add}, repeats=1)
+    assert [timing.flops for timing in timings] == [128, 16]

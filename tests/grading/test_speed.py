@@ -11,7 +11,9 @@ from helpers import Page, graded_class, mlckit
 import mlckit as mk
 from mlckit.classroom.results.leaderboard import places
 from mlckit.classroom.results.result import Result
+from mlckit.grading.exercise import grade_answer
 from mlckit.grading.rubric import Grade, Speed
+from mlckit.runtime.processor import Processor
 
 EXERCISE = mk.exercise("fast_matmul")
 SLOW = EXERCISE.source.text("wrong/no_tile.py")
@@ -52,7 +54,7 @@ def test_a_leaderboard_ranks_right_answers_and_changes_no_score(tmp_path):
     assert exercises("--leaderboard")["=fast"] == timed["=fast"]  # a second run keeps the ratios
     speeds = {student: row.pop("speed", None) for student, row in timed.items()}
     assert timed == plain
-    assert [plain[name]["score"] for name in answers] == [8, 6, 8, 0]
+    assert [plain[name]["score"] for name in answers] == [9, 7, 9, 0]
     assert speeds["borrowed"] is None
     assert speeds["cheat"]["ratio"] is None and "500" in speeds["cheat"]["problem"]
 
@@ -60,6 +62,12 @@ def test_a_leaderboard_ranks_right_answers_and_changes_no_score(tmp_path):
     assert {row["student"] for row in board} == {"'=fast", "<b>slow"}
     page = Page((out / "class.html").read_text("utf-8"))
     assert "<b>slow" in page.text.partition("Leaderboard: fast_matmul")[2]
+    assert "cheat is not on the leaderboard" in page.text
+
+    (work / "=fast.py").write_text(SLOW, "utf-8")
+    exercises()
+    assert "=fast" not in (out / "leaderboard.csv").read_text("utf-8")
+    assert "=fast is not on the leaderboard" in (out / "class.html").read_text("utf-8")
 
 
 def test_equal_ratios_share_a_rank():
@@ -89,3 +97,20 @@ def test_a_leaderboard_needs_a_timed_exercise(tmp_path):
 def test_only_a_numpy_ufunc_on_the_cpu_can_be_raced(change):
     with pytest.raises(ValueError, match="timed= needs"):
         replace(EXERCISE.source.spec, **change)
+
+
+def test_a_check_warns_of_what_the_grader_will_refuse():
+    def borrowed(m, n, k):
+        return mk.recipes.matmul(mk.ops.matmul(m, n, k, relu=True))
+
+    with pytest.warns(UserWarning, match="mk.recipes") as caught:
+        EXERCISE.check(borrowed)
+    assert "mk.ops" not in str(caught[0].message)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("registers", "size", "threads"), [(16, 32, 1), (32, 16, 8), (32, 64, 96)])
+def test_the_solution_passes_on_other_processors(registers, size, threads, monkeypatch):
+    cpu = Processor("other", "", size, registers, 2**18, 2**22, threads)
+    monkeypatch.setattr("mlckit.notebook.api.processor", lambda: cpu)
+    assert grade_answer(EXERCISE.source, EXERCISE.solution).score == EXERCISE.points

@@ -140,3 +140,11 @@ def test_a_product_that_cannot_be_packed_still_gets_tiles():
 def test_a_processor_is_a_cpu():
     with pytest.raises(ValueError, match="describes a CPU"):
         mk.processor("sim")
+
+
+@pytest.mark.parametrize("size", [16, 17])
+def test_a_later_stage_that_is_not_elementwise_is_refused_in_plain_words(size):
+    a, b = te.placeholder((size, size)), te.placeholder((size, size))
+    c = mk.ops.compute.matmul(a, b)
+    with pytest.raises(ValueError, match="takes an unscheduled program like"):
+        mk.recipes.matmul([a, b, te.compute(c.shape, lambda i, j: c[i, j] + c[j, i])])

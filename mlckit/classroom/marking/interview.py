@@ -15,6 +15,7 @@ from mlckit.classroom.intake.statements import Statement
 from mlckit.classroom.marking import student
 from mlckit.classroom.marking.settings import Settings
 from mlckit.grading.answers import Reply, Request, failure, timed_out
+from mlckit.library import READY_MADE
 from mlckit.runtime import worker
 
 MAX_RESTARTS = 10  # after statements that crash, hang or stand too early
@@ -67,7 +68,7 @@ class Interview:
     ) -> list[Reply]:
         """The replies that one process gives. It may reorder `order` for the next."""
         library = Path(mlckit.__file__).parent / "library"
-        barred = (str(library / n) for n in student.READY_MADE if f"mk.{n}" not in allows)
+        barred = (str(library / n) for n in READY_MADE if f"mk.{n}" not in allows)
         rules = replace(self.settings.rules, secret=(*self.settings.secret, *barred))
         messages = worker.stream(
             student.run,

@@ -20,10 +20,10 @@ import mlckit
 from mlckit.checks.errors.explain import reason
 from mlckit.grading.answers import Reply, Request, ask
 from mlckit.ir.program import Array
+from mlckit.library import READY_MADE
 
 MAX_PRINTED = 5 * 10**6  # characters, for each statement and each answer
 ABSENT: Reply = {"absent": True}
-READY_MADE = ("ops", "recipes")  # in mlckit.library
 
 _SAMPLE = """\
 import inspect

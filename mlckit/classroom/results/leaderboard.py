@@ -1,10 +1,12 @@
 """The class in order of speed, for each exercise that is timed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mlckit.classroom.results.result import Result
 from mlckit.classroom.results.sheets import write_table
+from mlckit.grading.catalogue import Source
+from mlckit.grading.speed import worth_timing
 
 
 class Place(NamedTuple):
@@ -26,6 +28,19 @@ def places(results: Sequence[Result]) -> list[Place]:
         Place(name, 1 + sum(other == name and r > ratio for other, r, _ in ratios), student, ratio)
         for name, ratio, student in ratios
     )
+
+
+def left_off(results: Sequence[Result], sources: Sequence[Source]) -> Iterator[str]:
+    """A line for each answer that has right values and no place."""
+    timed = {source.id for source in sources if source.spec.timed is not None}
+    for result in results:
+        for grade in (g for g in result.grades if g.id in timed and worth_timing(g)):
+            why = (
+                grade.speed.problem if grade.speed else "It is new. Pass --leaderboard to time it."
+            )
+            if why:
+                first_line = why.partition("\n")[0]
+                yield f"{result.student} is not on the leaderboard of {grade.id}. {first_line}"
 
 
 def as_csv(results: Sequence[Result]) -> bytes:

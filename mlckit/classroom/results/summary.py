@@ -18,7 +18,7 @@ def print_results(results: Sequence[Result]) -> None:
         _print_class(results)
     if board := places(results):
         rows = ((p.exercise, p.rank, p.student, f"{p.times_numpy:.2f}×") for p in board)
-        table(("leaderboard", "rank", "student", "NumPy's speed"), rows)
+        table(("leaderboard", "rank", "student", "speed ÷ NumPy's"), rows)
     if not results[0].grades and not all(result.problem for result in results):
         say("No function here is named after an exercise. See `mlckit list`, and --from.")
 

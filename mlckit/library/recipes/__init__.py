@@ -74,7 +74,7 @@ def _apply(
         sch.work_on(name)
         try:
             recipe(sch)
-        except (Mismatch, ScheduleError) as error:
+        except (Mismatch, ScheduleError, ValueError) as error:  # TVM refuses in both ways
             refusal = error
         else:
             return sch
