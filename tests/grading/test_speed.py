@@ -54,7 +54,7 @@ def test_a_leaderboard_ranks_right_answers_and_changes_no_score(tmp_path):
     assert exercises("--leaderboard")["=fast"] == timed["=fast"]  # a second run keeps the ratios
     speeds = {student: row.pop("speed", None) for student, row in timed.items()}
     assert timed == plain
-    assert [plain[name]["score"] for name in answers] == [9, 7, 9, 0]
+    assert [plain[name]["score"] for name in answers] == [10, 8, 10, 0]
     assert speeds["borrowed"] is None
     assert speeds["cheat"]["ratio"] is None and "500" in speeds["cheat"]["problem"]
 

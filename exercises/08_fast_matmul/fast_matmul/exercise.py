@@ -147,6 +147,7 @@ Each of these earns a point. Once the values are right, the check also times you
     inputs=lambda m, n, k: [(m, k), (k, n)],
     reference=np.matmul,
     value_points=4,
+    declaration_points=1,
     requirements=[
         when_wide("The multiply-add is vectorized", vectorized),
         when_wide("A register tile", tiled),

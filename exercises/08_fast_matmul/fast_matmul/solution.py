@@ -69,7 +69,7 @@ def choose_sizes(cpu, m, n, k):
 
     def candidate(vectors, panels, bands):
         rows = min(m, 8, (cpu.registers - vectors - 1) // vectors)
-        if cpu.name.startswith("znver"):  # AMD's Zen is a little faster with short tiles
+        if n % cpu.lanes and cpu.name.startswith("znver"):  # Zen likes short tiles on odd rows
             rows = min(rows, max(4, 16 // vectors))
         width = panels * vectors * cpu.lanes
         slabs = parts(k, ceil(4 * k * width / (cpu.l2_bytes / 2)))

@@ -35,7 +35,7 @@ def choose(cpu: Processor, batch: int, m: int, n: int, k: int, itemsize: int) ->
     def candidate(vectors: int, panels: int, bands: int) -> Blocking:
         # The sums share the registers with one row of B and one element of A.
         rows = min(m, 8, (cpu.registers - vectors - 1) // vectors)
-        if cpu.name.startswith("znver"):  # AMD's Zen is a little faster with short tiles
+        if n % lanes and cpu.name.startswith("znver"):  # Zen likes short tiles on unaligned rows
             rows = min(rows, max(4, 16 // vectors))
         slabs = ceil(k * panels * vectors * cpu.vector_bytes / (cpu.l2_bytes / 2))
         bands, slabs = parts(ceil(m / rows), bands), parts(k, slabs)
