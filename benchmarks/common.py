@@ -13,8 +13,8 @@ class Row:
     unit: str
     goal: str
     ratio: float | None = None  # where it is taken turn by turn, and not from the two figures
-    our_remark: str = ""
-    peer_remark: str = ""
+    our_share: float | None = None  # of the processor's peak
+    peer_share: float | None = None
 
 
 def side_by_side(*calls: Callable[[], object], repeats: int = 9) -> list[float]:

@@ -34,6 +34,7 @@ OTHERS = [
     (64, 4096, 4096),
     (4097, 50, 1024),
     (1, 2048, 2048),
+    (10000, 1, 8),
 ]
 PROFILED = [(1000,) * 3, (2048,) * 3]
 FUSED = (16, 128, 128, 128)
@@ -84,9 +85,7 @@ def beside_numpy(shape: Shape, target: Any, turns: int, goal: str) -> Row:
     times = race.race({"ours": ours, "theirs": theirs, "peak": peak.call}, turns)
     at_peak = [seconds * flops / peak.amount for seconds in times["peak"]]
     rates = [flops / statistics.median(times[side]) / 1e9 for side in ("ours", "theirs")]
-    shares = [
-        f"{race.speed_ratio(times[side], at_peak):.0%} of peak" for side in ("ours", "theirs")
-    ]
+    shares = [race.speed_ratio(times[side], at_peak) for side in ("ours", "theirs")]
     what = f"{op} {label(shape)}, {cpu.threads} thread{'s' * (cpu.threads > 1)}"
     peer = "NumPy's two calls" if op == "bmm_relu" else "NumPy"
     ratio = race.speed_ratio(times["ours"], times["theirs"])
@@ -114,12 +113,12 @@ def measure(name: str) -> Iterator[Row]:
     target = name if name == "cpu" else tvm.target.Target({"kind": "llvm", "mcpu": name})
     cpu = mk.processor(target)
     rows = [beside_numpy(shape, target, 25, "≥ 0.85") for shape in GOAL]
-    ours, peer, ratio = (
+    ours, peer, *ratios = (
         statistics.geometric_mean(getattr(row, field) for row in rows)
-        for field in ("ours", "peer", "ratio")
+        for field in ("ours", "peer", "ratio", "our_share", "peer_share")
     )
     what = f"**geometric mean of the six**, {cpu.vectors}, {rows[0].what.partition(', ')[2]}"
-    mean = Row(what, ours, race.blas(), peer, "GFLOP/s", "≥ 1.05", ratio)
+    mean = Row(what, ours, race.blas(), peer, "GFLOP/s", "≥ 1.05", *ratios)
     if name != "cpu":
         yield replace(mean, goal="")
         return

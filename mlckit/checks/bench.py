@@ -54,7 +54,7 @@ def bench(
     kernels = {
         str(label): entry if isinstance(entry, Kernel) else build(entry, target, func=func)
         for label, entry in entries.items()
-        if isinstance(entry, Kernel) or programs.is_program(entry) or not callable(entry)
+        if not is_function(entry)
     }
     if not kernels and inputs is None:
         raise ValueError("With no program to take shapes from, mk.bench needs inputs=[...].")
@@ -102,6 +102,11 @@ def bench(
         Timing(label, times, useful_work(label), places[label]) for label, times in samples.items()
     )
     return Timings(tuple(timings), "cuda" if "cuda" in places.values() else "cpu")
+
+
+def is_function(entry: object) -> bool:
+    """Of NumPy arrays. Kernels and some programs are callable too."""
+    return callable(entry) and not isinstance(entry, Kernel) and not programs.is_program(entry)
 
 
 def _shapes(kernel: Kernel) -> list[object]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlckit.checks.bench import bench
+from mlckit.checks.bench import bench, is_function
 from mlckit.checks.kernel import Kernel
 from mlckit.display import Displayed, chart
 from mlckit.ir import program as programs
@@ -48,11 +48,7 @@ class Roofline(Displayed):
         """A roofline with these timed too, as by `mk.bench`. A label used again is replaced."""
         if not isinstance(entries, Mapping) or not entries:
             raise TypeError('A roofline takes a dict of things to time: {"plain": program}.')
-        has_program = any(
-            isinstance(e, Kernel) or not callable(e) or programs.is_program(e)
-            for e in entries.values()
-        )
-        if not has_program and (inputs is None or flops is None):
+        if all(map(is_function, entries.values())) and (inputs is None or flops is None):
             raise ValueError(
                 "Add a NumPy function along with a program, or pass inputs= and flops=."
             )

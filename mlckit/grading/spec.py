@@ -103,9 +103,7 @@ class Spec:
             self.refuses and self.kind != "program"
         ):
             raise ValueError("refuses= and refusal_points= go together, in a program exercise.")
-        in_numpy = getattr(np, getattr(self.reference, "__name__", ""), None) is self.reference
-        can_race = self.kind == "program" and not (self.gpu or self.model) and in_numpy
-        if self.timed is not None and not (can_race and isinstance(self.reference, np.ufunc)):
+        if self.timed is not None and not self._can_be_timed():
             raise ValueError(
                 "timed= needs a program exercise on the CPU, "
                 "whose reference is a NumPy ufunc such as np.matmul."
@@ -119,3 +117,9 @@ class Spec:
     def points(self) -> int:
         required = sum(requirement.points for requirement in self.requirements)
         return self.value_points + self.declaration_points + self.refusal_points + required
+
+    def _can_be_timed(self) -> bool:
+        """The worker finds the reference in NumPy, by its name."""
+        reference = self.reference
+        in_numpy = isinstance(reference, np.ufunc) and hasattr(np, reference.__name__)
+        return in_numpy and self.kind == "program" and not (self.gpu or self.model)
