@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from mlckit.backends.base import Unavailable
-from mlckit.backends.gpu.base import GpuCode, simulate
+from mlckit.backends.gpu.base import GpuCode
 from mlckit.backends.gpu.hardware import RealGpu
+from mlckit.backends.gpu.program import gpu_program
 
 
 class ToyGpu(RealGpu):
@@ -23,4 +24,4 @@ class ToyGpu(RealGpu):
 
 class ToyCode(GpuCode):
     def run(self, call):
-        return replace(simulate(call), launches=())
+        return replace(gpu_program(call.module).simulate(call.given, 0), launches=())

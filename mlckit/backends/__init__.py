@@ -10,7 +10,6 @@ import tvm
 from mlckit.backends.base import Backend, Unavailable
 from mlckit.backends.cpu.backend import Cpu
 from mlckit.backends.cuda.backend import Cuda
-from mlckit.backends.gpu.base import Gpu
 from mlckit.backends.sim import Sim
 from mlckit.backends.webgpu.backend import WebGpu
 from mlckit.ir.cost import read_cost
@@ -35,13 +34,6 @@ def resolve(target: Any) -> Backend:
             except Unavailable as error:
                 causes.append(error.cause)
     return Sim(note=f"This ran on the simulator ({causes[0]}).")
-
-
-def for_testing(backend: Backend) -> Backend:
-    """The backend on which a faulty kernel can be tried safely, with this one's limits."""
-    if isinstance(backend, Gpu):
-        return Sim(card=backend.card, max_shared_bytes=backend.max_shared_bytes)
-    return resolve("cpu")
 
 
 def family_of(target: Any) -> Family:

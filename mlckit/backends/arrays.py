@@ -81,12 +81,10 @@ def arguments(params: Sequence[Param], given: Sequence[Array]) -> list[Array]:
     return [*inputs, *map(poisoned, params[len(given) :])]
 
 
-def never_written(name: str, array: Array) -> Finding | None:
-    """The finding for an output that still holds some of its poison."""
+def holds_poison(array: Array) -> Array:
+    """The elements of an output that may never have been written."""
     bits = f"u{array.itemsize}"
-    missing = np.asarray(array.view(bits) == poison_of(array.dtype).view(bits))
-    # Any one-byte value could be a real result, so there the comparison has to decide.
-    return unwritten_output(name, missing) if array.itemsize > 1 and missing.any() else None
+    return np.asarray(array.view(bits) == poison_of(array.dtype).view(bits))
 
 
 def overruns(params: Sequence[Param], arrays: Sequence[Array]) -> tuple[Finding, ...]:

@@ -22,6 +22,8 @@ from mlckit.worker.wire import CONVERTER
 
 EDITED = "Its code was edited, so memory accesses and races are not checked."
 
+ShowProgress = Callable[[float | None], None]  # takes the share that is done, if that is known
+
 
 class Unavailable(ValueError):
     """A device cannot be used here. `cause` is a short phrase, such as "no GPU"."""
@@ -46,6 +48,12 @@ class Call:
         sized = module if is_model(module) else specialize(module, given)
         return cls(sized, parameters(sized), given, checking)
 
+    @property
+    def sizes(self) -> object:
+        """All that `module` was specialised for."""
+        scalars = (a.item() for p, a in zip(self.params, self.given, strict=False) if p.scalar)
+        return self.params, *scalars
+
     @cached_property
     def cost(self) -> Cost:
         return read_cost(self.module)
@@ -57,25 +65,34 @@ class Call:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What came of a run, or of an inspection."""
+    """What came of a run."""
 
     findings: tuple[Finding, ...] = ()
     arrays: Sequence[Array] = ()  # the given ones after the run, then the outputs
     launches: tuple[Launch, ...] = ()  # as the simulator counted them
     seconds: float = 0  # of the call alone, without allocating its arrays
-    cannot_follow: str = ""  # the construct at which an inspection gave up
+    cannot_follow: str = ""  # the construct at which the sanitizer or the simulator gave up
+    unread: Sequence[Array] = ()  # in a check: for each given array, the elements never read
 
 
 @dataclass(frozen=True)
-class Inspection:
-    """A safe way to try a call first. Any arrays that it gives are the loops' literal results."""
+class Inspected(Outcome):
+    """What came of trying a call in safety. Its arrays are the loops' literal results."""
 
-    doing: str  # such as "testing each access"
-    run: Callable[[Call], Outcome]
+
+@dataclass(frozen=True)
+class Proof:
+    """A quick test of a call's arguments. If it holds, the call needs no inspection.
+
+    `holds` takes the arguments, and whether it has held before at the same sizes.
+    """
+
+    holds: Callable[[Sequence[Array], bool, ShowProgress], bool]
+    reads_data: bool  # and not only the sizes
 
 
 class Executable(ABC):
-    """A compiled program. Nothing in it guards the caller against a faulty one."""
+    """A compiled program. Only those of `guarded.py` protect the caller from its bugs."""
 
     @abstractmethod
     def run(self, call: Call) -> Outcome:
@@ -129,7 +146,7 @@ class Backend(ABC):
     tvm_kind: ClassVar[str] = ""  # the kind of `tvm.target.Target` that also means this backend
     simulated: ClassVar[bool] = False  # each run is itself a test, and has counts but no time
     can_cost_marks: ClassVar[bool] = False  # whether a fault here counts, once it is named
-    inspections: ClassVar[Sequence[Inspection]] = ()
+    inspecting: ClassVar[str]  # what `inspect` does, such as "testing each access"
 
     language: str = ""  # of the code that `with_source` takes
     note: str = ""  # what a report should say about running here
@@ -148,6 +165,10 @@ class Backend(ABC):
     def worker(self) -> Worker:
         """A trusted Worker in which programs can run on this backend."""
         return Worker(sandbox=None, spawn=self.is_real_gpu)
+
+    def for_testing(self) -> "Backend":
+        """The backend on which a faulty kernel can be tried safely, with this one's limits."""
+        return self
 
     def as_any_gpu(self) -> "Backend":
         """This backend, as the target "gpu". Raises Unavailable if it should be passed over."""
@@ -170,6 +191,14 @@ class Backend(ABC):
     @abstractmethod
     def admit(self, module: Module) -> None:
         """Raise KernelError for a function that could never run here, whatever its arguments."""
+
+    def proof(self, module: Module, given: int) -> Proof | None:
+        """A quick test for calls with `given` arguments, if the function has one."""
+        return None
+
+    @abstractmethod
+    def inspect(self, call: Call, show_progress: ShowProgress) -> Inspected:
+        """Try a call where its bugs can do no harm, and report them."""
 
     def notes(self, module: Module) -> tuple[str, ...]:
         """What a report should say about the way that an admitted function runs here."""

@@ -1,4 +1,4 @@
-"""Lends an array's memory to TVM."""
+"""Shares memory between NumPy's arrays and TVM's tensors."""
 
 from typing import Any
 
@@ -14,3 +14,10 @@ def as_tensor(array: Array) -> Any:
         bits = tvm.runtime.from_dlpack(array.view(f"u{array.itemsize}"))
         return bits._create_view(array.shape, array.dtype.name)
     return tvm.runtime.from_dlpack(array.view(np.ndarray))
+
+
+def as_array(value: Any) -> Array:
+    """A number, an array or a tensor on the host, as an array. NumPy's own types are not copied."""
+    if not isinstance(value, tvm.runtime.Tensor):
+        return np.asarray(value)
+    return value.numpy() if np.dtype(str(value.dtype)).kind == "V" else np.from_dlpack(value)

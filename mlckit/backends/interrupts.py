@@ -21,7 +21,8 @@ _LONG_SECONDS = 0.25
 _WAIT_SECONDS = 0.1  # on Windows, no interrupt ends a wait
 
 
-def interruptibly(call: Callable[[], Result]) -> Result:
+def interruptibly(call: Callable[[], Result], waiting: Callable[[], None] = lambda: None) -> Result:
+    """Make a call in another thread. `waiting` is called in this one, about ten times a second."""
     if inside.confined:  # nobody interrupts the sandbox, and its memory is counted
         return call()
     outcome = Future[Result]()
@@ -35,8 +36,8 @@ def interruptibly(call: Callable[[], Result]) -> Result:
     # Not an executor's thread, for which Python would wait at exit.
     thread = threading.Thread(target=run, name=_NAME, daemon=True)
     thread.start()
-    while not outcome.done():
-        wait([outcome], _WAIT_SECONDS)
+    while not wait([outcome], _WAIT_SECONDS).done:
+        waiting()
     thread.join()
     return outcome.result()
 

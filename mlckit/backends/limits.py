@@ -10,12 +10,12 @@ MAX_ELEMENTS = 2**26  # in all buffers together
 MAX_COPIES = 4096  # of statements, after unrolling and vectorizing
 MAX_SANITIZED_STATEMENTS = 2 * 10**9
 MAX_STATEMENTS = 10**11
-MAX_GUARDED_STATEMENTS = 3 * 10**8  # `mk.build` sanitizes a first call up to this size
+MAX_TRACED_STATEMENTS = 3 * 10**8  # by `mk.accesses`
 MAX_THREAD_STEPS = 10**6  # statements that one simulated thread runs
 SHORT_RUN = 10**6  # statements; below this, optimising takes longer than it saves
 TIMEOUT_SECONDS = 30.0  # for each stage of a check
-GPU_SECONDS = 60.0  # for one call of a kernel that was built for a real GPU
-MAX_GPU_BYTES = 10**9  # in that call's arrays, which travel to the device's process
+REMOTE_SECONDS = 60.0  # for one call of a kernel that runs in another process, as on a real GPU
+MAX_REMOTE_BYTES = 10**9  # in that call's arrays, which travel there
 
 
 def _too_large(cause: str, advice: str = "Use a smaller size.") -> Finding:
@@ -58,15 +58,16 @@ def too_large_to_simulate(cost: Cost) -> Finding | None:
 
 
 def too_large_to_trace(cost: Cost) -> Finding | None:
-    if cost.statements <= MAX_GUARDED_STATEMENTS and cost.elements <= MAX_ELEMENTS:
+    if cost.statements <= MAX_TRACED_STATEMENTS and cost.elements <= MAX_ELEMENTS:
         return None
     return _too_large(
         f"The loops run {cost.statements:,} statements on {cost.elements:,} elements; "
-        f"tracing allows {MAX_GUARDED_STATEMENTS:,} and {MAX_ELEMENTS:,}."
+        f"tracing allows {MAX_TRACED_STATEMENTS:,} and {MAX_ELEMENTS:,}."
     )
 
 
 def too_large_to_send(arrays: Sequence[Array]) -> Finding | None:
-    if (total := sum(array.nbytes for array in arrays)) <= MAX_GPU_BYTES:
+    if (total := sum(array.nbytes for array in arrays)) <= MAX_REMOTE_BYTES:
         return None
-    return _too_large(f"The arrays hold {total:,} bytes; a call on a GPU allows {MAX_GPU_BYTES:,}.")
+    limit = f"a call in another process allows {MAX_REMOTE_BYTES:,}"
+    return _too_large(f"The arrays hold {total:,} bytes; {limit}.")

@@ -1,6 +1,6 @@
 """Runs a Relax model on any backend: as a whole, or one kernel at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -26,7 +26,10 @@ from mlckit.records.params import Array
 # it returns those outputs. It updates the given arrays that the call's `in_place` names.
 RunKernel = Callable[[str, Call, Sequence[Array]], Sequence[Array]]
 
-_hand_over_to: ContextVar[Callable[[models.Hook, Sequence[Any]], None]] = ContextVar("hook")
+# Given a hook and the kernel's arguments, as TVM's tensors and numbers, it fills the outputs.
+HandOver = Callable[[models.Hook, Sequence[Any]], None]
+
+_hand_over_to: ContextVar[HandOver] = ContextVar("hook")
 
 
 def _require_known_functions(model: Module) -> None:
@@ -44,6 +47,12 @@ def registered_calls(model: Module) -> list[str]:
     return sorted(
         name for name in outside_calls(model, graphs_only=True) if not numpy_function(name)
     )
+
+
+def is_registered_here(module: Module) -> bool:
+    """Whether a program calls a packed function that another process may not have."""
+    names = (name for name in outside_calls(module) if not numpy_function(name))
+    return any(tvm.get_global_func(name, allow_missing=True) for name in names)
 
 
 def in_function(name: str, finding: Finding) -> Finding:
@@ -71,23 +80,48 @@ class LegalizedModel:
         return self.backend.compile_model(self.module) or KernelByKernel(self)
 
 
-class KernelByKernel(Executable):
-    """Runs a model's graph in TVM's virtual machine, and hands each kernel's call to Python."""
+class HookedModel:
+    """Runs a model in TVM's virtual machine, but hands each call of some kernels to Python."""
 
-    def __init__(self, model: LegalizedModel) -> None:
-        diverted, hooks = models.with_hooks(model.module)
+    def __init__(self, model: Module, kernels: Collection[str], target: Any) -> None:
+        diverted, hooks = models.with_hooks(model, kernels)
         for hook in hooks:
             tvm.register_global_func(hook.name, partial(_hand_over, hook), override=True)
-        self._model, target = model, tvm.target.Target(this_processor())
-        self._graph = VirtualMachine(diverted, target, tvm.cpu(), written_inputs(model.module))
+        self.graph = VirtualMachine(diverted, target, tvm.cpu(), written_inputs(model))
+
+    @contextmanager
+    def handing_over_to(self, hand_over: HandOver) -> Iterator[VirtualMachine]:
+        raised: list[BaseException] = []
+
+        def keeping_errors(hook: models.Hook, tensors: Sequence[Any]) -> None:
+            try:
+                hand_over(hook, tensors)
+            except BaseException as error:  # the VM would turn it into a bare RuntimeError
+                raised.append(error)
+                raise
+
+        token = _hand_over_to.set(keeping_errors)
+        try:
+            yield self.graph
+        except Exception as error:
+            raise raised[0] if raised else error from None
+        finally:
+            _hand_over_to.reset(token)
+
+
+class KernelByKernel(Executable):
+    """Runs a model's graph on the host, and each of its kernels on NumPy's arrays."""
+
+    def __init__(self, model: LegalizedModel) -> None:
+        self._model = model
+        self._hooked = HookedModel(model.module, model.kernels, tvm.target.Target(this_processor()))
         self._compiled: dict[object, Executable] = {}
 
     def run(self, call: Call, run_kernel: RunKernel | None = None) -> Outcome:
         """Run the model. With `run_kernel`, that function runs each kernel, not the backend."""
-        raised: list[BaseException] = []
         # A kept input reaches its kernels as itself, so that a device finds its own copy.
         unchanging = ((n, a) for n, a in enumerate(call.given) if kept.is_unchanging(a))
-        originals = {self._graph.tensor(n, array): array for n, array in unchanging}
+        originals = {self._hooked.graph.tensor(n, array): array for n, array in unchanging}
 
         def as_array(value: Any) -> Array:
             if not hasattr(value, "numpy"):
@@ -95,26 +129,17 @@ class KernelByKernel(Executable):
             return originals[value] if value in originals else value.numpy()
 
         def hand_over(hook: models.Hook, tensors: Sequence[Any]) -> None:
-            try:
-                arrays, count = list(map(as_array, tensors)), len(tensors) - hook.outputs
-                sized = Call.of(self._model.kernels[hook.kernel], arrays)
-                inner = replace(sized, given=arrays[:count], in_place=hook.in_place)
-                results = (run_kernel or self.run_kernel)(hook.kernel, inner, arrays[count:])
-                for tensor, result in zip(tensors[count:], results, strict=True):
-                    tensor.copyfrom(result)
-                for position in hook.in_place:
-                    tensors[position].copyfrom(arrays[position])
-            except BaseException as error:  # the VM would turn it into a bare RuntimeError
-                raised.append(error)
-                raise
+            arrays, count = list(map(as_array, tensors)), len(tensors) - hook.outputs
+            sized = Call.of(self._model.kernels[hook.kernel], arrays)
+            inner = replace(sized, given=arrays[:count], in_place=hook.in_place)
+            results = (run_kernel or self.run_kernel)(hook.kernel, inner, arrays[count:])
+            for tensor, result in zip(tensors[count:], results, strict=True):
+                tensor.copyfrom(result)
+            for position in hook.in_place:
+                tensors[position].copyfrom(arrays[position])
 
-        token = _hand_over_to.set(hand_over)
-        try:
-            return self._graph.run(call)
-        except Exception as error:
-            raise raised[0] if raised else error from None
-        finally:
-            _hand_over_to.reset(token)
+        with self._hooked.handing_over_to(hand_over) as graph:
+            return graph.run(call)
 
     def timer(self, call: Call) -> Timer:
         """Add up the times of the kernels. Handing their arrays over is not timed."""
@@ -131,10 +156,10 @@ class KernelByKernel(Executable):
         return updating(call, self._executable(name, call).run(call).arrays)
 
     def _executable(self, name: str, call: Call) -> Executable:
-        if (name, call.params) not in self._compiled:
+        if (name, call.sizes) not in self._compiled:
             with naming_function(name):
-                self._compiled[name, call.params] = self._model.backend.compile(call.module)
-        return self._compiled[name, call.params]
+                self._compiled[name, call.sizes] = self._model.backend.compile(call.module)
+        return self._compiled[name, call.sizes]
 
 
 def updating(call: Call, after: Sequence[Array]) -> Sequence[Array]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mlckit.backends import limits
 from mlckit.backends.base import Call, Executable, Outcome
-from mlckit.backends.gpu.base import INDEX_TEST, Gpu, GpuCode, simulate
+from mlckit.backends.gpu.base import Gpu, GpuCode
 from mlckit.backends.gpu.program import gpu_program
 from mlckit.ir import lowering
 from mlckit.ir.program import Module
@@ -22,7 +22,7 @@ NEEDS_A_DEVICE = Finding(
 class Sim(Gpu):
     name = "sim"
     simulated = True
-    inspections = (INDEX_TEST,)  # each run tests the rest
+    inspecting = "testing each index"
 
     def compile(self, module: Module, quickly: bool = False) -> Executable:
         return SimulatedCode(module, self)
@@ -41,7 +41,8 @@ class SimulatedCode(GpuCode):
     def run(self, call: Call) -> Outcome:
         if self.backend.edit:
             raise KernelError([NEEDS_A_DEVICE])
-        outcome = simulate(call)
+        read_only = len(call.given) if call.checking else 0
+        outcome = gpu_program(call.module).simulate(call.given, read_only)
         if not outcome.arrays:
             raise KernelError(outcome.findings)
         if call.checking and not outcome.findings:

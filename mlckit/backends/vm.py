@@ -1,5 +1,6 @@
 """Compiles a whole model for TVM's virtual machine."""
 
+import threading
 from collections.abc import Iterator, Set
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from tvm import relax
 from mlckit.backends import kept
 from mlckit.backends.arrays import can_lend
 from mlckit.backends.base import Call, Executable, Outcome
+from mlckit.backends.cpu.native import COMPILING
 from mlckit.backends.dlpack import as_tensor
 from mlckit.backends.pools import use_every_core
 from mlckit.backends.timing import Timer, tvm_timer
@@ -22,7 +24,7 @@ from mlckit.records.params import Array
 
 
 class VirtualMachine(Executable):
-    """A model's `main`, on a device that TVM's runtime can drive."""
+    """A model's `main`, on a device that TVM's runtime can drive. Threads use it one at a time."""
 
     def __init__(
         self, model: Module, target: Any, device: Any, written: Set[int] | None = None
@@ -34,18 +36,28 @@ class VirtualMachine(Executable):
         for name in outside_calls(model):
             if function := numpy_function(name):
                 tvm.register_global_func(name, partial(_call_numpy, function), override=True)
-        # For a GPU, the default pipeline would fuse and schedule the kernels again.
-        built = tvm.compile(model, target, relax_pipeline=relax.get_pipeline("default_build"))
-        # Given `built` itself, TVM would call a C compiler for a model that has no kernels.
-        self._machine, self._device = relax.VirtualMachine(built.mod, device), device
+        self._device = device
+        self._in_use = threading.RLock()  # the machine has one set of registers
+        with COMPILING:
+            # For a GPU, the default pipeline would fuse and schedule the kernels again.
+            built = tvm.compile(model, target, relax_pipeline=relax.get_pipeline("default_build"))
+            # Given `built` itself, TVM would call a C compiler for a model that has no kernels.
+            self._machine = relax.VirtualMachine(built.mod, device)
 
     def run(self, call: Call) -> Outcome:
-        arguments = self._upload(call)  # to free them after a GPU's fault would abort
-        results = self._machine["main"](*arguments)
-        return Outcome(arrays=[*call.given, *_arrays_in(results)])
+        with self._in_use:
+            arguments = self._upload(call)  # to free them after a GPU's fault would abort
+            results = self._machine["main"](*arguments)
+            return Outcome(arrays=[*call.given, *_arrays_in(results)])
 
     def timer(self, call: Call) -> Timer:
-        return tvm_timer(self._machine, self._device, self._upload(call))
+        timer = tvm_timer(self._machine, self._device, self._upload(call))
+
+        def alone(calls: int) -> float:
+            with self._in_use:
+                return timer(calls)
+
+        return alone
 
     def _upload(self, call: Call) -> list[Any]:
         return [self.tensor(n, array) for n, array in enumerate(call.given)]

@@ -8,12 +8,11 @@ from typing import Any
 from mlckit.backends import limits, resolve
 from mlckit.backends.models import registered_calls
 from mlckit.backends.sim import NEEDS_A_DEVICE
+from mlckit.checks.cases import Cases, given_inputs
 from mlckit.checks.checker import Checker
-from mlckit.checks.comparison import TestCase
 from mlckit.checks.guilty_step import SavedSchedule, blame, could_be_a_step
-from mlckit.checks.inputs import as_argument, random_inputs
 from mlckit.checks.kernel import Kernel
-from mlckit.checks.reference import Reference, reference_arity
+from mlckit.checks.reference import Reference
 from mlckit.checks.tolerance import Tolerance
 from mlckit.ir import lowering, models
 from mlckit.ir import program as programs
@@ -21,7 +20,7 @@ from mlckit.ir.cost import read_cost
 from mlckit.ir.program import Module, Program, is_model
 from mlckit.ir.signature import parameters, sample_sizes
 from mlckit.records.findings import Finding, Report
-from mlckit.records.params import Array, Param, count_inputs
+from mlckit.records.params import Array, count_inputs
 from mlckit.stepper.schedule import Schedule
 from mlckit.stepper.steps import read_steps
 
@@ -52,26 +51,29 @@ def check(
     if not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     tolerance, backend = Tolerance.of(rtol, atol), resolve(target)
+    bound: dict[int, Array] = {}
     if isinstance(program, Kernel):  # it is checked where it was built to run
-        if program.bound:
-            reference, inputs = _with_bound_inputs(program, reference, inputs, seed)
+        if bound := {position: array.view() for position, array in program.bound.items()}:
+            reference, inputs = _with_bound_inputs(program, reference, inputs)
         program, backend = program.module, program.backend
     if backend.edit and backend.simulated:
         return Report((NEEDS_A_DEVICE,), backend.name)
     module, name = models.pick_entry(program, func)
     sanitize = sanitize and not backend.edit
-    case = _too_large(module, inputs, sanitize) or _test_case(module, reference, inputs, seed)
+    cases = Cases(module, reference, seed, bound, tolerance)
+    case = _too_large(module, inputs, sanitize) or cases.first(inputs)
     if isinstance(case, Finding):
         return Report((case,), backend.name)
-    case = replace(case, tolerance=tolerance)
 
     registered_here, saved = registered_calls(module), programs.save(module)
-    with replace(backend.worker(), in_this_process=bool(registered_here), reuse=False) as worker:
+    with replace(backend.worker(), in_this_process=bool(registered_here)) as worker:
         checker = Checker(case, backend, worker, sanitize, timeout, is_model(module))
         report = checker.report(saved)
         if stand_in := backend.stand_in(report.findings):
             checker = replace(checker, backend=stand_in)
             report = checker.report(saved)
+        if report.ok and inputs is None:
+            checker, report = _at_other_sizes(cases, checker, saved, report)
         if isinstance(program, Schedule) and could_be_a_step(report) and not checker.is_model:
             report, number = blame(checker, report, SavedSchedule.of(program, name))
             step = read_steps(program)[number - 1] if number else None
@@ -85,20 +87,45 @@ def check(
     return report
 
 
+def _at_other_sizes(
+    cases: Cases, checker: Checker, saved: str, passed: Report
+) -> tuple[Checker, Report]:
+    """The checker and the report for the first other size that fails, or else the given ones."""
+    too_large = []
+    for label, case in cases.at_other_sizes(checker.backend.is_gpu):
+        if case is None:
+            too_large.append(label)
+            continue
+        other = replace(checker, case=case)
+        report = other.report(saved)
+        if any(finding.kind == "too-large" for finding in report.findings):
+            too_large.append(label)
+        elif not report.ok:
+            findings = tuple(replace(finding, case=label) for finding in report.findings)
+            return other, replace(report, findings=findings)
+    if too_large:
+        note = f"It was not tried with {too_large[0]}, which is too large for a check."
+        return checker, replace(passed, notes=(*passed.notes, note))
+    return checker, passed
+
+
 def _with_bound_inputs(
-    kernel: Kernel, reference: Reference, inputs: Sequence[Any] | None, seed: int
-) -> tuple[Reference, list[Array]]:
+    kernel: Kernel, reference: Reference, inputs: Sequence[Any] | None
+) -> tuple[Reference, list[Array] | None]:
     """A reference and inputs for the whole program, from those for what a bound kernel takes."""
 
     def of_all(*arrays: Array) -> Any:
         return reference(*(array for n, array in enumerate(arrays) if n not in kernel.bound))
 
-    if inputs is not None and len(inputs) != kernel.input_count:
+    if inputs is None:
+        return of_all, None
+    if len(inputs) != kernel.input_count:
         raise ValueError(
             f"inputs= has {len(inputs)} arrays; the kernel takes {kernel.input_count}."
         )
-    given = kernel.sample_inputs(seed) if inputs is None else inputs
-    return of_all, [array.view() for array in kernel.with_bound(_given(kernel.params, given))]
+    return of_all, [
+        array.view() for array in kernel.with_bound(given_inputs(kernel.params, inputs))
+    ]
 
 
 def _too_large(module: Module, inputs: Sequence[Any] | None, sanitize: bool) -> Finding | None:
@@ -111,42 +138,3 @@ def _too_large(module: Module, inputs: Sequence[Any] | None, sanitize: bool) -> 
         return None
     cause = f"The inputs hold {elements:,} elements; a check allows {limits.MAX_ELEMENTS:,}."
     return Finding("too-large", cause)
-
-
-def _test_case(
-    module: Module, reference: Reference, inputs: Sequence[Any] | None, seed: int
-) -> TestCase | Finding:
-    """The inputs and the expected outputs, or the reason why the reference does not fit."""
-    params, model = parameters(module), is_model(module)
-    count = count_inputs(params)
-    if inputs is not None:
-        return TestCase.given(reference, _given(params[: count + 1] if model else params, inputs))
-    if not model and (arity := reference_arity(reference)) is not None:
-        count = arity
-    if count >= len(params):
-        return Finding(
-            "signature",
-            f"The reference takes {count} arrays, which leaves no output among the program's "
-            f"parameters ({', '.join(param.name for param in params)}).",
-            advice="The reference should take only the inputs, and return the outputs.",
-        )
-    # A model's reference is called with the model's own number of inputs, which may be wrong.
-    refusals = (ValueError, IndexError, TypeError) if model else (ValueError, IndexError)
-    try:
-        return TestCase.drawn(reference, random_inputs(module, count, seed), seed)
-    except refusals as error:
-        return Finding(
-            "signature",
-            f"The reference fails on the program's inputs ({'; '.join(map(str, params[:count]))}).",
-            f"{type(error).__name__}: {error}",
-            "Check their shapes and their order.",
-        )
-
-
-def _given(params: Sequence[Param], inputs: Sequence[Any]) -> list[Array]:
-    if not isinstance(inputs, list | tuple):
-        raise TypeError(f"inputs= takes a list of arrays, not {type(inputs).__name__}.")
-    if len(inputs) >= len(params):
-        names = ", ".join(param.name for param in params)
-        raise ValueError(f"inputs= has {len(inputs)} arrays, which leaves no output among {names}.")
-    return list(map(as_argument, params, inputs))

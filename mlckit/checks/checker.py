@@ -1,15 +1,18 @@
 """The caller's side of a check: send a saved program to the worker, and judge what comes back."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from mlckit.backends import limits
 from mlckit.backends.base import Backend
-from mlckit.backends.gpu.hardware import stopped_by
-from mlckit.checks.comparison import Outputs, TestCase
-from mlckit.checks.evidence import wrong_result
+from mlckit.backends.guarded import RUNNING, Stage
+from mlckit.backends.jobs import RunRequest, Timed, supervised
+from mlckit.checks.causes import in_the_reference, inputs_behind, wrong_result, wrong_values
+from mlckit.checks.comparison import Mismatch, Outputs, TestCase
+from mlckit.checks.dependence import Masks
 from mlckit.checks.harder_inputs import (
     overflow,
     ways_to_overflow,
@@ -18,23 +21,24 @@ from mlckit.checks.harder_inputs import (
 )
 from mlckit.checks.job import check_program
 from mlckit.checks.messages import (
-    RUNNING,
     AsWritten,
     Cautions,
     CheckRequest,
     Counted,
+    DependenceRequest,
+    RerunRequest,
     Results,
-    RunRequest,
-    Stage,
     Suspect,
-    Timed,
 )
-from mlckit.checks.reruns import look_closer, run_again
+from mlckit.checks.reruns import find_dependence, look_closer, run_again
+from mlckit.checks.revealing_inputs import variants
 from mlckit.ir.uses import Uses
-from mlckit.records.findings import BLOCK_KINDS, WARNINGS, Finding, Report, in_order
+from mlckit.records.elements import first_marked
+from mlckit.records.findings import BLOCK_KINDS, WARNINGS, Finding, KernelError, Report, in_order
 from mlckit.records.params import Array
-from mlckit.worker.client import Crashed, Faulted, OverLimit, Stopped, TimedOut, Worker
+from mlckit.worker.client import Worker
 
+_MAX_CLOSER_LOOKS = 4  # at other inputs on which only rounding was wrong
 _ONLY_COMPILED = "Run as written, these loops are right. TVM's compiled code is not."
 _ONLY_ON_THE_DEVICE = (
     "The simulator gets the right values from this program, so the difference lies in the code "
@@ -58,147 +62,188 @@ class Checker:
     is_model: bool = False
     same_dtypes: bool = False  # whether the outputs must have the reference's dtypes
     may_call: Sequence[str] | None = None  # the outside functions that are allowed; None for all
+    explains: bool = True  # whether to look for the cause of wrong values
 
     def report(self, saved: str) -> Report:
-        report, stage, as_written = Report((), self.backend.name), Stage("starting"), None
+        report, stage, as_written = Report((), self.backend.name), None, None
         findings: list[Finding] = []
         outputs, uses, may_be_damaged = None, None, False
-        try:
-            for message in self.worker.run(check_program, self._request(saved), self.timeout):
-                match message:
-                    case Stage():
-                        stage = message
-                    case Finding():
-                        findings.append(message)
-                        may_be_damaged |= stage == RUNNING  # it may have written anywhere
-                    case Cautions():
-                        report = replace(
-                            report, cautions=message.notes, without_axes=message.without_axes
-                        )
-                    case AsWritten():
-                        as_written = message
-                    case Counted():
-                        report = replace(report, launches=message.launches)
-                    case Outputs():
-                        outputs = message
-                    case Uses():
-                        uses = message
-                    case Timed():
-                        report = replace(
-                            report, seconds=message.seconds, timed_on=self.backend.timed_on
-                        )
-        except (Crashed, TimedOut) as stop:
-            findings.append(self._why_it_stopped(stop, stage))
+        for message in supervised(self.worker, check_program, self._request(saved), self.timeout):
+            match message:
+                case Stage():
+                    stage = message
+                case Finding():
+                    findings.append(message)
+                    may_be_damaged |= stage == RUNNING  # it may have written anywhere
+                case Cautions():
+                    report = replace(
+                        report, cautions=message.notes, without_axes=message.without_axes
+                    )
+                case AsWritten():
+                    as_written = message
+                case Counted():
+                    report = replace(report, launches=message.launches)
+                case Outputs():
+                    outputs = message
+                case Uses():
+                    uses = message
+                case Timed():
+                    report = replace(
+                        report, seconds=message.seconds, timed_on=self.backend.timed_on
+                    )
 
         notes = [*filter(None, [self.backend.note]), *self.case.notes, *report.cautions]
         if may_be_damaged:
             self.worker.restart()
-        if outputs and (wrong := self._wrong_values(saved, self.case, outputs)):
+        if outputs and uses:
+            outputs = replace(outputs, steering=uses.steering)
+        if outputs and (wrong := self._wrong_values(saved, outputs)):
             literal = as_written and replace(outputs, arrays=as_written.arrays)
-            if literal and not any(self.case.mismatches(literal, lambda: None)):
+            if literal and not any(self.case.mismatches(literal)):
                 if self.backend.is_gpu:
                     wrong = [replace(finding, advice=_ONLY_ON_THE_DEVICE) for finding in wrong]
                 else:
                     notes.append(_ONLY_COMPILED)
             findings += wrong
         elif outputs and uses and all(f.kind in (*BLOCK_KINDS, *WARNINGS) for f in findings):
-            findings += self._on_harder_inputs(saved, uses, outputs)
+            findings += self._on_other_inputs(saved, uses, outputs)
         if not (self.sanitize or self.backend.edit or self.backend.simulated):
             notes.append("The sanitizer was off: memory accesses and races were not checked.")
         return replace(report, findings=in_order(findings), notes=tuple(notes))
 
     def _request(self, saved: str) -> CheckRequest:
         wanted = [(a.shape, a.dtype.name if self.same_dtypes else None) for a in self.case.expected]
-        options = self.sanitize, self.is_model, self.may_call, self.case.seed is not None
-        return CheckRequest(saved, self.backend, self.case.inputs, wanted, *options)
+        return CheckRequest(
+            saved,
+            self.backend,
+            self.case.inputs,
+            wanted,
+            self.is_model,
+            self.may_call,
+            sanitize=self.sanitize,
+        )
 
-    def _wrong_values(self, saved: str, case: TestCase, outputs: Outputs) -> list[Finding]:
-        closer = _CloserLook(self, RunRequest(saved, self.backend, case.inputs), outputs)
-        return [closer.explained(finding) for finding in case.compare(outputs, closer.in_float64)]
+    def _wrong_values(self, saved: str, outputs: Outputs) -> list[Finding]:
+        if refusal := self.case.nothing_to_compare(outputs.names):
+            return [refusal]
+        probe = _Probe(self, saved, self.case, outputs)
+        return list(map(probe.explain, self.case.mismatches(outputs, probe.in_float64)))
 
-    def _on_harder_inputs(self, saved: str, uses: Uses, outputs: Outputs) -> Iterator[Finding]:
+    def _on_other_inputs(self, saved: str, uses: Uses, outputs: Outputs) -> list[Finding]:
+        """Try the inputs that show what random ones may not. One wrong result is enough."""
+        if self.case.seed is None:  # somebody chose these inputs, and others may not suit
+            return []
         try:
-            if wide := with_wide_integers(self.case, uses.inputs, outputs):
-                yield from self._on_wide_integers(saved, wide, outputs)
+            findings = self._on_variants(saved, uses, outputs)
+            if not findings and (wide := with_wide_integers(self.case, uses.inputs, outputs)):
+                findings = self._on_wide_integers(saved, wide, outputs)
             ways = ways_to_overflow(uses, outputs)
-            large = ways and with_large_floats(self.case, outputs)
-            if large and (got := self._run_again(saved, large, outputs)):
-                yield from filter(None, [overflow(large, got, ways)])
-        except (Crashed, TimedOut) as stop:
-            yield self._why_it_stopped(stop, Stage("running the program on larger inputs"))
+            if ways and (large := with_large_floats(self.case, outputs)):
+                (got,) = self._run_again(saved, [large], outputs)
+                if got and (warning := overflow(large, got, ways)):
+                    findings.append(warning)
+        except KernelError as stop:
+            return list(stop.findings)
+        return findings
+
+    def _on_variants(self, saved: str, uses: Uses, outputs: Outputs) -> list[Finding]:
+        tried = variants(self.case, uses, outputs, self.backend.simulated)
+        results = self._run_again(saved, [variant.case for variant in tried], outputs)
+        closer_looks = 0
+        for variant, got in zip(tried, results, strict=True):
+            if got is None or not all(np.isfinite(a.astype(float)).all() for a in got.arrays):
+                continue  # an overflow is only a warning, and has a test of its own
+            probe = _Probe(self, saved, variant.case, got)
+            if wrong := probe.beyond_rounding():
+                when = f"It is right on random inputs, but not when {variant.when}."
+                findings = map(probe.explain, wrong)
+                return [replace(each, evidence=f"{when}\n{each.evidence}") for each in findings]
+            closer_looks += probe.has_looked_closer
+            if closer_looks == _MAX_CLOSER_LOOKS:
+                break
+        return []
 
     def _on_wide_integers(
         self, saved: str, cases: Sequence[TestCase], outputs: Outputs
-    ) -> Iterator[Finding]:
-        if not (got := self._run_again(saved, cases[0], outputs)):
-            return
-        closer = _CloserLook(self, RunRequest(saved, self.backend, cases[0].inputs), outputs)
-        # These inputs are here for their bits. What rounding does with them is no fault.
-        wrong = [
-            [
-                found
-                for found in case.mismatches(got, closer.in_float64)
-                if not found.right_in_float64
-            ]
-            for case in cases
-        ]
-        for mismatch in wrong[0] if all(wrong) else ():
-            finding = cases[0].with_inputs(wrong_result(mismatch), mismatch, got)
-            yield replace(finding, advice=_ONLY_SMALL_INTEGERS)
+    ) -> list[Finding]:
+        (got,) = self._run_again(saved, cases[:1], outputs)
+        wrong = [_Probe(self, saved, case, got).beyond_rounding() for case in cases] if got else []
+        if not (wrong and all(wrong)):
+            return []
+        findings = []
+        for mismatch in wrong[0]:
+            finding = wrong_values(mismatch)
+            index = first_marked(mismatch.wrong)[0]
+            needed = in_the_reference(cases[0], mismatch, outputs, index)
+            shown = inputs_behind(outputs.input_names, cases[0].inputs, needed)
+            evidence = f"{finding.evidence}\n{shown}"
+            findings.append(replace(finding, evidence=evidence, advice=_ONLY_SMALL_INTEGERS))
+        return findings
 
-    def _run_again(self, saved: str, case: TestCase, like: Outputs) -> Outputs | None:
-        request = RunRequest(saved, self.backend, case.inputs)
-        arrays = _results_in(list(self.worker.run(run_again, request, self.timeout)), like)
-        return None if arrays is None else replace(like, arrays=arrays)
-
-    def _why_it_stopped(self, stop: Stopped, stage: Stage) -> Finding:
-        on_device = stage == RUNNING and self.backend.is_real_gpu
-        if isinstance(stop, Faulted) or (on_device and isinstance(stop, Crashed)):
-            return stopped_by(stop)
-        if isinstance(stop, OverLimit):
-            return Finding("too-large", f"Stopped while {stage.doing}: {stop}.")
-        if isinstance(stop, TimedOut):
-            return Finding(
-                "timeout",
-                f"Stopped after {self.timeout:g} s while {stage.doing}.",
-                advice="Look for a loop that never ends, or try a smaller size.",
-            )
-        return Finding(
-            "crash",
-            f"The worker process died while {stage.doing} ({stop}).",
-            advice="The usual causes are an index out of bounds, a huge local buffer "
-            "and an unknown function.",
+    def _run_again(
+        self, saved: str, cases: Sequence[TestCase], like: Outputs
+    ) -> list[Outputs | None]:
+        """The outputs in each case, or None. Raises KernelError for a crash or a timeout."""
+        if not cases:
+            return []
+        others = [case.inputs for case in cases]
+        request = RerunRequest(
+            saved, self.backend, self.case.inputs, others, sanitize=self.sanitize
         )
+        stage = Stage("running the program on other inputs")
+        results = []
+        for message in supervised(self.worker, run_again, request, self.timeout, stage):
+            if isinstance(message, Finding):
+                raise KernelError([message])
+            arrays = _shaped_like(like.arrays, [message])
+            results.append(None if arrays is None else replace(like, arrays=arrays))
+        return (results + [None] * len(cases))[: len(cases)]
 
 
 @dataclass
-class _CloserLook:
-    """What the worker can add about values that seem wrong. It is asked once, if at all."""
+class _Probe:
+    """What the worker can add about values that seem wrong. Each thing is asked only if needed."""
 
     checker: Checker
-    request: RunRequest
+    saved: str
+    case: TestCase
     outputs: Outputs
+    has_looked_closer: bool = False
 
     @cached_property
-    def _messages(self) -> list[Suspect | Results]:
-        with suppress(Crashed, TimedOut):
-            return list(self.checker.worker.run(look_closer, self.request, self.checker.timeout))
-        return []
+    def _closer_look(self) -> list[Suspect | Results | Finding]:
+        self.has_looked_closer = True
+        checker = self.checker
+        request = RunRequest(self.saved, checker.backend, self.case.inputs)
+        return list(supervised(checker.worker, look_closer, request, checker.timeout))
 
     def in_float64(self) -> Sequence[Array] | None:
-        return _results_in(self._messages, self.outputs)
+        return _shaped_like(self.outputs.arrays, self._closer_look)
 
-    def explained(self, finding: Finding) -> Finding:
-        """A `wrong-result` with its suspect statement, if there is one."""
-        if finding.kind == "wrong-result":
-            for suspect in (message for message in self._messages if isinstance(message, Suspect)):
-                examples = finding.evidence.splitlines()[0]
-                evidence = f"{examples}\n{suspect.evidence}"
-                return replace(finding, evidence=evidence, advice=suspect.advice)
-        return finding
+    def suspects(self) -> Sequence[Suspect]:
+        return [message for message in self._closer_look if isinstance(message, Suspect)]
+
+    def dependence(self, position: int, index: tuple[int, ...]) -> Masks | None:
+        checker, inputs = self.checker, self.case.inputs
+        fixed = [*self.case.fixed, *self.outputs.steering]
+        request = DependenceRequest(
+            self.saved, checker.backend, inputs, position, index, fixed, sanitize=checker.sanitize
+        )
+        messages = supervised(checker.worker, find_dependence, request, checker.timeout)
+        return _shaped_like(inputs, list(messages))
+
+    def beyond_rounding(self) -> list[Mismatch]:
+        """The mismatches that remain in float64. On unusual inputs, the others are no bug."""
+        mismatches = self.case.mismatches(self.outputs, self.in_float64)
+        return [mismatch for mismatch in mismatches if not mismatch.right_in_float64]
+
+    def explain(self, mismatch: Mismatch) -> Finding:
+        if not self.checker.explains:
+            return wrong_values(mismatch)
+        return wrong_result(self.case, mismatch, self.outputs, self)
 
 
-def _results_in(messages: Sequence[object], like: Outputs) -> Sequence[Array] | None:
-    shapes = [array.shape for array in like.arrays]
+def _shaped_like(arrays: Sequence[Array], messages: Sequence[object]) -> Sequence[Array] | None:
+    shapes = [array.shape for array in arrays]
     results = (message.arrays for message in messages if isinstance(message, Results))
-    return next((arrays for arrays in results if [a.shape for a in arrays] == shapes), None)
+    return next((found for found in results if [a.shape for a in found] == shapes), None)

@@ -1,14 +1,12 @@
 """A test case: inputs, the reference's outputs for them, and where a program's differ."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from mlckit.checks.evidence import BY_HAND, Mismatch, wrong_result
 from mlckit.checks.reference import Reference, evaluate, index_limits
-from mlckit.checks.shown_inputs import inputs_behind
 from mlckit.checks.tolerance import Rounding, Tolerance, distance, is_float, scale_of
 from mlckit.records.findings import Finding
 from mlckit.records.params import Array
@@ -37,6 +35,47 @@ class Outputs:
     reduction_length: int  # how many roundings can pile up in one element
     arithmetic: Sequence[str]  # the dtypes that it calculates in
     input_names: Sequence[str] = ()
+    statements: int = 0  # that it runs
+    unread: Sequence[Array] = ()  # for each input, if known, the elements that it never reads
+    steering: Sequence[int] = ()  # the integer inputs that are indices, divisors or lengths
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """One output beside the reference's."""
+
+    name: str
+    position: int  # among the outputs
+    got: Array
+    expected: Array
+    slack: Array  # the error that each element is allowed
+    wrong: Array
+    right_in_float64: bool = False
+
+    @classmethod
+    def exact(cls, name: str, position: int, got: Array, expected: Array) -> "Mismatch":
+        return cls(
+            name,
+            position,
+            got,
+            expected,
+            np.zeros(got.shape),
+            np.asarray(distance(got, expected) > 0),
+        )
+
+    @property
+    def workable(self) -> Array:
+        """The wrong elements that are best worked out by hand. A ReLU's 0 hides its inputs."""
+        nonzero = np.asarray(self.wrong & (self.expected != 0))
+        choices = np.asarray(nonzero & (self.got != 0)), nonzero, self.wrong
+        return next(choice for choice in choices if choice.any())
+
+    def allowing(self, slack: Array) -> "Mismatch":
+        wrong = distance(self.got, self.expected) > slack
+        return replace(self, slack=np.asarray(slack), wrong=np.asarray(wrong))
+
+    def except_where(self, excused: Array) -> "Mismatch":
+        return replace(self, wrong=np.asarray(self.wrong & ~excused))
 
 
 @dataclass(frozen=True)
@@ -46,7 +85,7 @@ class TestCase:
     expected: list[Array]
     notes: tuple[str, ...] = ()
     seed: int | None = None  # of random inputs; None for those that somebody chose
-    indices: tuple[int, ...] = ()  # the positions of the inputs that the reference indexes with
+    fixed: tuple[int, ...] = ()  # the inputs that are bound, or that the reference indexes with
     tolerance: Tolerance | None = None  # in place of the one that follows from the arithmetic
 
     @classmethod
@@ -54,16 +93,27 @@ class TestCase:
         return cls(reference, list(inputs), evaluate(reference, inputs))
 
     @classmethod
-    def drawn(cls, reference: Reference, inputs: Sequence[Array], seed: int = 0) -> "TestCase":
-        """A case on random inputs, which are made positive if log, sqrt or the like needs that."""
-        limits = index_limits(reference, inputs)
+    def drawn(
+        cls,
+        reference: Reference,
+        inputs: Sequence[Array],
+        seed: int = 0,
+        bound: Collection[int] = (),
+    ) -> "TestCase":
+        """A case on random inputs, which are made positive if log, sqrt or the like needs that.
+
+        The inputs at the `bound` positions are not random, and stay as they are.
+        """
+        limits = {
+            n: limit for n, limit in index_limits(reference, inputs).items() if n not in bound
+        }
         case = cls.given(reference, [_below(a, limits.get(n)) for n, a in enumerate(inputs)])
-        if case._has_nan():
-            positive = cls.given(reference, [np.asarray(abs(array)) for array in case.inputs])
-            if not positive._has_nan():
+        if case.has_nan():
+            sizes = [a if n in bound else np.asarray(abs(a)) for n, a in enumerate(case.inputs)]
+            if not (positive := cls.given(reference, sizes)).has_nan():
                 note = "The reference gives NaN on signed inputs, so positive ones were used."
                 case = replace(positive, notes=(note,))
-        return replace(case, seed=seed, indices=tuple(limits))
+        return replace(case, seed=seed, fixed=(*limits, *bound))
 
     def on(self, inputs: Sequence[Array]) -> "TestCase | None":
         """The same case on other inputs, unless the reference fails on them or changes shape."""
@@ -74,35 +124,21 @@ class TestCase:
         alike = [array.shape for array in expected] == [array.shape for array in self.expected]
         return replace(self, inputs=list(inputs), expected=expected) if alike else None
 
-    def _has_nan(self) -> bool:
+    def has_nan(self) -> bool:
         return any(np.isnan(array).any() for array in self.expected if is_float(array))
 
-    def compare(self, outputs: Outputs, in_float64: InFloat64 = lambda: None) -> Iterator[Finding]:
-        """Yield a finding for each wrong output."""
-        for name, expected in zip(outputs.names, self.expected, strict=True):
+    def nothing_to_compare(self, names: Sequence[str]) -> Finding | None:
+        """The finding for a reference that gives nothing to compare with."""
+        for name, expected in zip(names, self.expected, strict=True):
             if expected.size and is_float(expected) and np.isnan(expected).all():
                 cause = f"The reference gives only NaN for {name}, so there is nothing to compare."
-                yield Finding("error", cause, advice="Pass inputs= that suit it.")
-                return
-        for mismatch in self.mismatches(outputs, in_float64):
-            finding = wrong_result(mismatch)
-            by_hand = finding.advice == BY_HAND
-            yield self.with_inputs(finding, mismatch, outputs) if by_hand else finding
+                return Finding("error", cause, advice="Pass inputs= that suit it.")
+        return None
 
-    def with_inputs(self, finding: Finding, mismatch: Mismatch, outputs: Outputs) -> Finding:
-        """Add the inputs from which the first wrong element can be worked out."""
-        listed = mismatch.workable if finding.advice == BY_HAND else mismatch.wrong
-        index = tuple(np.argwhere(listed)[0])
-
-        def element(inputs: Sequence[Array]) -> Array | None:
-            if not (other := self.on(inputs)):
-                return None
-            return np.asarray(other.expected[mismatch.position].reshape(mismatch.got.shape)[index])
-
-        shown = inputs_behind(element, outputs.input_names, self.inputs)
-        return replace(finding, evidence=f"{finding.evidence}\n{shown}")
-
-    def mismatches(self, outputs: Outputs, in_float64: InFloat64) -> Iterator[Mismatch]:
+    def mismatches(
+        self, outputs: Outputs, in_float64: InFloat64 = lambda: None
+    ) -> Iterator[Mismatch]:
+        """Each output that is further from the reference's than rounding explains."""
         for position, (name, got) in enumerate(zip(outputs.names, outputs.arrays, strict=True)):
             expected = self.expected[position].reshape(got.shape)
             exact = Mismatch.exact(name, position, got, expected)

@@ -62,6 +62,7 @@ def blame(checker: Checker, report: Report, sch: SavedSchedule) -> tuple[Report,
     """Name the guilty step in the report. Also return that step's number, if there is one."""
     if not sch.steps:
         return report, None
+    checker = replace(checker, explains=False)
     # Halfway through its schedule, a GPU program is not yet one that can run.
     if _has(report, _CHANGED_RESULT) and not checker.backend.is_gpu:
         return _blame_for_result(checker, report, sch)

@@ -30,14 +30,14 @@ def with_wide_integers(case: TestCase, uses: Sequence[Use], outputs: Outputs) ->
     room = min(8 * max((array.itemsize for array in integers), default=0), _EXACT_IN_FLOAT64)
     room -= _SPARE_BITS + math.ceil(math.log2(max(1, outputs.reduction_length)))
     pairs = list(zip(case.inputs, uses, strict=False))
-    bits = [0 if n in case.indices else _bits_to_use(*pair, room) for n, pair in enumerate(pairs)]
+    bits = [0 if n in case.fixed else _bits_to_use(*pair, room) for n, pair in enumerate(pairs)]
     for share in _SHARES_OF_THE_BITS if any(bits) and len(pairs) == len(case.inputs) else ():
         rng = np.random.default_rng(case.seed)
         inputs = [
             _draw(array, int(count * share), rng) if count * share > 4 else array
             for array, count in zip(case.inputs, bits, strict=True)
         ]
-        if (wide := case.on(inputs)) and _fit(wide, outputs):
+        if (wide := case.on(inputs)) and fits_outputs(wide, outputs):
             in_int64 = wide.on(
                 [
                     array.astype("int64") if count and not use.as_bits else array
@@ -65,7 +65,7 @@ def _draw(like: Array, bits: int, rng: np.random.Generator) -> Array:
     return np.where(values == 0, 1, values).astype(like.dtype)
 
 
-def _fit(case: TestCase, outputs: Outputs) -> bool:
+def fits_outputs(case: TestCase, outputs: Outputs) -> bool:
     """Whether the program's outputs can hold the expected values, floats with room to spare."""
     for expected, got in zip(case.expected, outputs.arrays, strict=True):
         values = expected.astype(float)
@@ -85,11 +85,11 @@ def ways_to_overflow(uses: Uses, outputs: Outputs) -> list[str]:
 
 def with_large_floats(case: TestCase, outputs: Outputs) -> TestCase | None:
     """The case with its floats scaled up, as far as the reference copes with them."""
-    scaled = [is_float(array) and array.ndim > 0 for array in case.inputs]
+    scaled = [is_float(a) and a.ndim > 0 and n not in case.fixed for n, a in enumerate(case.inputs)]
     for factor in _FACTORS if any(scaled) else ():
         pairs = zip(case.inputs, scaled, strict=True)
         large = case.on([(a * factor).astype(a.dtype) if chosen else a for a, chosen in pairs])
-        if large and _fit(large, outputs):
+        if large and fits_outputs(large, outputs):
             return large
     return None
 

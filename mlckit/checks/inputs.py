@@ -30,14 +30,19 @@ def random_array(shape: Sequence[int], dtype: str, rng: np.random.Generator) -> 
 
 
 def random_inputs(
-    module: Module, count: int, seed: int, known: Mapping[int, Array] | None = None
+    module: Module,
+    count: int,
+    seed: int,
+    known: Mapping[int, Array] | None = None,
+    symbols: dict[int, int] | None = None,
 ) -> list[Array]:
     """Random arrays for the first `count` parameters of a program. Indices are in range.
 
     Those that are `known`, by position, are taken as they are, and fix the symbolic sizes.
+    `symbols` gives those other values than the usual ones, by their keys.
     """
     rng, known = np.random.default_rng(seed), known or {}
-    symbols = sample_symbols(module, count, known)
+    symbols = symbols or sample_symbols(module, count, known)
     pairs = enumerate(zip(sample_sizes(module, count, symbols), parameters(module), strict=False))
     inputs = [known[n] if n in known else random_array(s, p.dtype, rng) for n, (s, p) in pairs]
     if any(array.dtype.kind in "iu" for array in inputs):
@@ -81,10 +86,27 @@ def as_argument(param: Param, value: Any) -> Array:
     if array.dtype.kind in "OUS":
         raise TypeError(f"Expected {param}, but {param.name} is a {type(value).__name__}.")
     is_python = param.scalar or not hasattr(value, "dtype")
-    if is_python and np.can_cast(array.dtype, param.dtype, "same_kind"):
-        array = array.astype(param.dtype)
+    if is_python:
+        array = _converted(param, array)
     require_fit(param, array)
     return array
+
+
+def _converted(param: Param, numbers: Array) -> Array:
+    """Python's numbers in the parameter's type, if that loses nothing but a float's last digits."""
+    wanted = np.dtype(param.dtype)
+    is_float = wanted.kind not in "iub"
+    accepted = "iubf" if is_float else "b" if wanted.kind == "b" else "iub"
+    if numbers.size and numbers.dtype.kind not in accepted:
+        return numbers
+    with np.errstate(over="ignore"):
+        converted = numbers.astype(wanted)
+    lost = np.isfinite(numbers) & ~np.isfinite(converted) if is_float else converted != numbers
+    if lost.any():
+        raise ValueError(
+            f"Argument {param.name} holds {numbers[lost][0]}, which {wanted} cannot hold."
+        )
+    return converted
 
 
 def require_fit(param: Param, array: Array) -> None:

@@ -9,23 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from mlckit.backends import kept, limits
+from mlckit.backends import kept
 from mlckit.backends.arrays import guarded_copy
-from mlckit.backends.base import Backend, Call, Executable, Outcome
-from mlckit.checks.edited import try_in_worker
+from mlckit.backends.base import Backend, Call, Outcome
+from mlckit.backends.guarded import Guarded
+from mlckit.backends.jobs import guarded
+from mlckit.backends.models import is_registered_here
+from mlckit.backends.remote import Isolated
 from mlckit.checks.inputs import as_argument, random_inputs, require_agreement, require_fit
-from mlckit.checks.sizes import TestedSizes
 from mlckit.display import Displayed
+from mlckit.ir.calls import calls_unknown_code
 from mlckit.ir.in_place import written_inputs
 from mlckit.ir.program import Module, is_model
-from mlckit.ir.proofs import hides_races, in_bounds_at_any_size
 from mlckit.ir.signature import parameters
-from mlckit.records.findings import ENDS_A_RUN, Finding, KernelError
+from mlckit.records.findings import Finding, KernelError
 from mlckit.records.launches import Launch, Resources
 from mlckit.records.params import Array, count_inputs
 from mlckit.text import some_of
 
-_HARMLESS = ("axis-extent", "unwritten-output")
 _MAX_SOURCE_CHARACTERS = 10**6
 
 
@@ -40,11 +41,10 @@ class ResourceTable(Displayed):
 class Kernel(Displayed):
     """Call it with the inputs to get the outputs, or with every parameter to fill your own."""
 
-    def __init__(
-        self, module: Module, name: str, backend: Backend, executable: Executable, sanitize: bool
-    ) -> None:
+    def __init__(self, module: Module, name: str, backend: Backend, sanitize: bool) -> None:
         self.module, self.name, self.sanitize = module, name, sanitize
-        self.backend, self.executable = backend, executable
+        self.backend = backend
+        self.executable = _compile(module, name, backend, sanitize)
         self.ran_on, self.note = backend.name, backend.note
         self.is_model, self._declared = is_model(module), parameters(module)
         self.params = self._declared  # those that a call takes
@@ -53,9 +53,8 @@ class Kernel(Displayed):
         self._free = list(range(len(self.params)))
         self._symbolic = [n for n, p in enumerate(self.params[: self.input_count]) if p.is_symbolic]
         self._written = cache(partial(written_inputs, module))
-        self._tested = TestedSizes(lambda: not backend.edit and in_bounds_at_any_size(module))
         self.launches: tuple[Launch, ...] = ()  # of the last call that was simulated
-        self._admitted: dict[object, Call] = {}
+        self._sized: dict[object, Call] = {}
 
     def __call__(self, *arguments: Any) -> Any:
         call = self._call(arguments)
@@ -70,7 +69,8 @@ class Kernel(Displayed):
     def run(self, call: Call) -> Outcome:
         """Make a call from `prepare`."""
         outcome = self.executable.run(call)
-        self._enforce([f for f in outcome.findings if self.sanitize or f.kind in ENDS_A_RUN])
+        for finding in outcome.findings:
+            warnings.warn(repr(finding), stacklevel=3)
         self.launches = outcome.launches or self.launches
         return outcome
 
@@ -141,8 +141,7 @@ class Kernel(Displayed):
             raise TypeError(f"with_source takes a string of up to {limit}.")
         try:
             edited = self.backend.with_source(self.module, text)
-            executable = edited.compile(self.module)
-            kernel = Kernel(self.module, self.name, edited, executable, self.sanitize)
+            kernel = Kernel(self.module, self.name, edited, self.sanitize)
         except ValueError as error:
             finding = Finding("error", "The edited code does not compile.", str(error))
             raise KernelError([finding]) from None
@@ -159,7 +158,7 @@ class Kernel(Displayed):
         return replace(call, given=kept.for_a_trial(call.given))
 
     def _call(self, arguments: Sequence[Any]) -> Call:
-        """Convert a call's arguments, and test the call unless an earlier test vouches for it."""
+        """Convert a call's arguments, and require that they fit the parameters."""
         self._require_count(len(arguments))
         given = []
         for param, value in zip(self.params, arguments, strict=False):
@@ -168,16 +167,20 @@ class Kernel(Displayed):
                 raise TypeError(cause)
             given.append(as_argument(param, value))
         given = self.with_bound(given)
-        if self.is_model:  # each of its kernels guards itself
+        if self.is_model:
             symbolic = self._symbolic
             require_agreement([self._declared[n] for n in symbolic], [given[n] for n in symbolic])
             return Call(self.module, self._declared, given)
-        # Sizes and integer scalars decide which elements are touched.
-        each = ((a.item(),) if a.ndim == 0 and a.dtype.kind in "iu" else a.shape for a in given)
-        sizes = (len(given), *(size for shape in each for size in shape))
-        if sizes not in self._admitted:
-            self._admitted[sizes] = replace(self._admit(given, sizes), given=())
-        return replace(self._admitted[sizes], given=given)
+        # A GPU's program is specialised for all its scalars. The CPU's takes them as it runs.
+        kinds = "iubf" if self.backend.is_gpu else "iub"
+        pairs = zip(self._declared, given, strict=False)
+        sizes = tuple(a.item() if p.scalar and a.dtype.kind in kinds else a.shape for p, a in pairs)
+        if sizes not in self._sized:
+            call = Call.of(self.module, given)
+            for param, array in zip(call.params, given, strict=False):
+                require_fit(param, array)
+            self._sized[sizes] = replace(call, given=())
+        return replace(self._sized[sizes], given=given)
 
     def _require_count(self, count: int) -> None:
         if count == self.input_count or (count == len(self.params) and not self.is_model):
@@ -189,30 +192,11 @@ class Kernel(Displayed):
         every = f"all {len(self.params)} parameters"
         raise TypeError(f"The kernel {takes}, or {every}, but got {count}.")
 
-    def _admit(self, given: list[Array], sizes: tuple[int, ...]) -> Call:
-        call = Call.of(self.module, given)
-        for param, array in zip(call.params, given, strict=False):
-            require_fit(param, array)
-        if not self.sanitize or limits.too_large_to_trace(call.cost):
-            return call
-        if self._tested.vouch_for(sizes):
-            return call
-        if self.backend.edit:
-            self._enforce(try_in_worker(self.backend, call))
-            return call
-        for inspection in self.backend.inspections:
-            outcome = inspection.run(call)
-            self.launches = outcome.launches
-            if construct := outcome.cannot_follow:
-                message = f"The sanitizer cannot follow {construct}, so this kernel runs unchecked."
-                warnings.warn(message, stacklevel=4)
-            else:  # a call that is too large to test runs untested
-                self._enforce([f for f in outcome.findings if f.kind != "too-large"])
-        self._tested.add(sizes, not hides_races(self.module, call.module))
-        return call
 
-    def _enforce(self, findings: Sequence[Finding]) -> None:
-        if any(finding.kind not in _HARMLESS for finding in findings):
-            raise KernelError(findings)
-        for finding in findings:
-            warnings.warn(repr(finding), stacklevel=5)
+def _compile(module: Module, name: str, backend: Backend, sanitize: bool) -> Guarded:
+    program = guarded(module, backend, sanitize, name)
+    can_crash = not backend.is_gpu and (backend.edit or calls_unknown_code(module))
+    if sanitize and can_crash and not is_registered_here(module):
+        program = Isolated(program, module, backend)
+    program.compile()
+    return program

@@ -80,7 +80,7 @@ def suspects(module: Module) -> Iterator[Suspect]:
         else:
             effect = f"The update is under T.init, which runs in only the first turn of {loop}"
             advice = 'Indent that line one level less, so that it comes after "with T.init():".'
-        yield Suspect(f"{effect}:  {target} = {lost.value}", advice)
+        yield Suspect(f"{effect}:  {target} = {lost.value}", advice, loses_terms=True)
 
 
 def calls_out(module: Module, allowed: Sequence[str]) -> Finding | None:

@@ -3,40 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlckit.backends.base import Backend, Call, Executable
-from mlckit.ir import program as programs
+from mlckit.backends.jobs import RunRequest
 from mlckit.records.launches import Launch
 from mlckit.records.params import Array
 
 
 @dataclass(frozen=True)
-class RunRequest:
-    """A program to run in a worker, since only there is it safe to load."""
-
-    saved: str
-    backend: Backend
-    inputs: Sequence[Array]
-
-    def compile(self) -> tuple[Executable, Call]:
-        call = Call.of(programs.load(self.saved), self.inputs)
-        self.backend.admit(call.module)
-        return self.backend.compile(call.module), call
-
-
-@dataclass(frozen=True)
 class CheckRequest(RunRequest):
     outputs: Sequence[tuple[tuple[int, ...], str | None]]  # each a shape, and a dtype or None
-    sanitize: bool
     is_model: bool = False
     may_call: Sequence[str] | None = None  # the outside functions that are allowed; None for all
-    wants_uses: bool = False  # whether to say what the program does with its inputs
 
 
 @dataclass(frozen=True)
-class Stage:
-    """What the worker is about to do. A crash or a timeout is reported with it."""
+class RerunRequest(RunRequest):
+    """Its `inputs` fix the sizes."""
 
-    doing: str
+    others: Sequence[Sequence[Array]]  # the inputs for each run
+
+
+@dataclass(frozen=True)
+class DependenceRequest(RunRequest):
+    position: int  # of an output
+    index: Sequence[int]  # of an element in it
+    fixed: Sequence[int]  # the inputs to leave alone
 
 
 @dataclass(frozen=True)
@@ -63,16 +53,9 @@ class Suspect:
 
     evidence: str
     advice: str
+    loses_terms: bool = False
 
 
 @dataclass(frozen=True)
 class Counted:
     launches: tuple[Launch, ...]
-
-
-@dataclass(frozen=True)
-class Timed:
-    seconds: float
-
-
-RUNNING = Stage("running the program")

@@ -1,14 +1,17 @@
 """The worker's jobs for a program that has run once: on other inputs, or in float64."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from mlckit.backends import for_testing
+from mlckit.backends import limits
 from mlckit.backends.base import Backend, Call
+from mlckit.backends.guarded import GuardedFunction
+from mlckit.backends.jobs import RunRequest
 from mlckit.backends.models import KernelByKernel, LegalizedModel
+from mlckit.checks.dependence import dependence
 from mlckit.checks.lint import suspects
-from mlckit.checks.messages import Results, RunRequest, Suspect
+from mlckit.checks.messages import DependenceRequest, RerunRequest, Results, Suspect
 from mlckit.checks.tolerance import is_float
 from mlckit.ir import program as programs
 from mlckit.ir.precision import in_float64
@@ -16,25 +19,66 @@ from mlckit.ir.program import Module, function_names, is_model, isolate
 from mlckit.records.findings import Unsupported
 from mlckit.records.params import Array
 
+_latest: dict[object, tuple[GuardedFunction, Call]] = {}
 
-def run_again(request: RunRequest) -> Iterator[Results]:
-    """Run the program on other values. It yields nothing if the program refuses them."""
-    module, backend = programs.load(request.saved), request.backend
-    call = Call.of(module, request.inputs)
-    with suppress(Exception):  # TVM raises every kind of exception
-        if is_model(module):
-            yield Results(
-                LegalizedModel(module, backend).compile().run(call).arrays[len(call.given) :]
-            )
-        else:
-            yield Results(backend.results_of(call))
+
+def function_for(call: Call, request: RunRequest) -> GuardedFunction:
+    """The function of a call, to be run only a few times."""
+    quickly = request.sanitize and call.cost.statements < limits.SHORT_RUN
+    return GuardedFunction(call.module, request.backend, request.sanitize, quickly=quickly)
+
+
+def remember(request: RunRequest, function: GuardedFunction, call: Call) -> None:
+    """Keep a check's compiled function for the jobs that follow it."""
+    _latest.clear()
+    _latest[_identity(request)] = function, call
+
+
+def _identity(request: RunRequest) -> object:
+    sizes = tuple(array.shape or array.tobytes() for array in request.inputs)
+    return request.saved, request.backend, sizes
+
+
+def _runner(request: RunRequest) -> Callable[[Sequence[Array]], Sequence[Array]]:
+    """The program as a function from inputs to outputs, with the code that its check compiled."""
+    if known := _latest.get(_identity(request)):
+        program, call = known[0].code, known[1]
+    elif is_model(module := programs.load(request.saved)):
+        program, call = replace(request, sanitize=False).load()
+    else:
+        call = Call.of(module, request.inputs)
+        program = function_for(call, request).code
+    call = replace(call, checking=False)
+    return lambda inputs: program.run(replace(call, given=inputs)).arrays[len(inputs) :]
+
+
+def run_again(request: RerunRequest) -> Iterator[Results]:
+    """Run the program on other values. Where it refuses them, the results are empty."""
+    run = _runner(request)
+    for inputs in request.others:
+        try:
+            yield Results(run(inputs))
+        except Exception:  # TVM raises every kind of exception
+            yield Results(())
+
+
+def find_dependence(request: DependenceRequest) -> Iterator[Results]:
+    """Yield a mask for each input, of the elements on which an output element depends."""
+    run = _runner(request)
+
+    def element(inputs: Sequence[Array]) -> float:
+        return float(run(inputs)[request.position][tuple(request.index)])
+
+    with suppress(Exception):  # then there is no cause to give
+        if masks := dependence(element, request.inputs, request.fixed):
+            yield Results(masks)
 
 
 def look_closer(request: RunRequest) -> Iterator[Suspect | Results]:
     """For a program with wrong values: its suspect statements, and its results in float64."""
     if request.backend.edit:  # what ran is not this program
         return
-    module, backend = programs.load(request.saved), for_testing(request.backend)
+    module, backend = programs.load(request.saved), request.backend.for_testing()
     for name in function_names(module):
         yield from suspects(isolate(module, name))
     call = Call.of(module, request.inputs)

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mlckit.backends.arrays import never_written, poisoned
+from mlckit.backends.arrays import holds_poison, poisoned, unwritten_output
 from mlckit.backends.base import Backend
+from mlckit.checks.causes import wrong_result
 from mlckit.checks.checker import Checker
 from mlckit.checks.comparison import Outputs, TestCase
 from mlckit.checks.guilty_step import blame
@@ -149,10 +150,18 @@ def _check_arrays(case: TestCase, made: MadeArrays) -> Iterator[Finding]:
     pairs = zip(made.outputs, case.expected, strict=True)
     outputs = [array.astype(expected.dtype) for array, expected in pairs]
     names = numbered("out", len(outputs))
-    for finding in filter(None, map(never_written, names, outputs)):
+    for name, array in zip(names, outputs, strict=True):
+        # Any one-byte value could be a real result, so there the comparison has to decide.
+        if array.itemsize == 1 or not (missing := holds_poison(array)).any():
+            continue
+        finding = unwritten_output(name, missing)
         # A NaN keeps its signature through arithmetic, so `+=` on the poison looks the same.
         advice = "If you add to it with +=, set it to 0 first: it does not start as zeros."
         yield replace(finding, advice=f"{finding.advice}\n{advice}")
         return
     length, dtypes = max(a.size for a in case.inputs), [a.dtype.name for a in case.inputs]
-    yield from case.compare(Outputs(names, outputs, length, dtypes))
+    results = Outputs(names, outputs, length, dtypes)
+    if refusal := case.nothing_to_compare(names):
+        yield refusal
+    else:
+        yield from (wrong_result(case, mismatch, results) for mismatch in case.mismatches(results))

@@ -6,7 +6,7 @@ from typing import Any
 
 from mlckit.backends import resolve
 from mlckit.backends.base import Backend
-from mlckit.checks.evidence import BY_HAND
+from mlckit.checks.causes import BY_HAND
 from mlckit.grading.answers import MadeProgram, NotAttempted, Reply
 from mlckit.grading.cases import MAX_MESSAGE, Question, label_of, report_on
 from mlckit.grading.catalogue import Source

@@ -3,11 +3,14 @@
 from dataclasses import replace
 
 from mlckit.backends.base import Backend
+from mlckit.backends.guarded import Stage
+from mlckit.backends.jobs import supervised
 from mlckit.grading.answers import MadeProgram, Reply
 from mlckit.grading.cases import Question, report_on
 from mlckit.grading.grade import Grade, Speed
 from mlckit.measure.versus_numpy import SpeedRequest, beside_numpy
-from mlckit.worker.client import Stopped, TimedOut, Worker
+from mlckit.records.findings import Finding
+from mlckit.worker.client import Worker
 from mlckit.worker.sandbox.rules import Rules
 
 
@@ -29,11 +32,8 @@ def measure_speed(
         return Speed(question.label, problem=report.findings[0].message)
     ufunc = question.source.spec.reference.__name__
     request = SpeedRequest(reply.saved, backend, question.test_case.inputs, ufunc)
-    try:
-        with Worker(sandbox=sandbox) as worker:
-            (figures,) = worker.run(beside_numpy, request, timeout)
-    except TimedOut:
-        return Speed(question.label, problem=f"The timing was stopped after {timeout:g} s.")
-    except Stopped as how:
-        return Speed(question.label, problem=f"The timing failed ({how!s:.200}).")
+    with Worker(sandbox=sandbox) as worker:
+        (figures,) = supervised(worker, beside_numpy, request, timeout, Stage("timing the program"))
+    if isinstance(figures, Finding):
+        return Speed(question.label, problem=figures.cause)
     return Speed(question.label, **vars(figures))

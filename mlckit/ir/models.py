@@ -1,5 +1,6 @@
 """Whole models: modules whose entry is a Relax function."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import tvm
@@ -98,10 +99,26 @@ def updated_by(call: Node) -> list[int]:
     return list(map(int, call.attrs.inplace_indices)) if in_place else []
 
 
-def with_hooks(model: Module) -> tuple[Module, set[Hook]]:
-    """Redirect each kernel's call to a packed function, and list those.
+def given_counts(model: Module) -> dict[str, set[int]]:
+    """For each kernel that is called, how many of its arguments hold values at those calls."""
+    counts: dict[str, set[int]] = {}
+    for call in find([model[name] for name in graph_names(model)], tvm.ir.Call):
+        if name := callee_of(call, model):
+            places = updated_by(call)
+            outputs = places.count(-1) if places else len(list(tensors_in(call.ty_args[0])))
+            counts.setdefault(name, set()).add(len(model[name].params) - outputs)
+    return counts
 
-    So the real VM runs the graph, while the kit runs each kernel.
+
+def has_fixed_calls(model: Module) -> bool:
+    """Whether the shapes of the inputs decide which kernels run, and at which sizes."""
+    return not find([model[name] for name in graph_names(model)], relax.If, relax.MatchCast)
+
+
+def with_hooks(model: Module, kernels: Collection[str]) -> tuple[Module, set[Hook]]:
+    """Redirect each call of these kernels to a packed function, and list those.
+
+    So the real VM runs the graph, while the kit runs the kernels.
     """
     hooks = set()
 
@@ -109,7 +126,7 @@ def with_hooks(model: Module) -> tuple[Module, set[Hook]]:
     class Divert(relax.PyExprMutator):  # type: ignore[misc]
         def visit_call_(self, call: Node) -> Node:
             call = self.visit_expr_post_order(call)
-            if not (name := callee_of(call, model)):
+            if not (name := callee_of(call, model)) or name not in kernels:
                 return call
             results, places = list(tensors_in(call.ty_args[0])), updated_by(call)
             new = [kind for n, kind in enumerate(results) if not places or places[n] < 0]
@@ -125,5 +142,6 @@ def with_hooks(model: Module) -> tuple[Module, set[Hook]]:
 
     graphs = {name: Divert(model).visit_expr(model[name]) for name in graph_names(model)}
     called = {str(var.name_hint) for var in find(list(graphs.values()), tvm.ir.GlobalVar)}
+    called |= set(function_names(model)) - set(kernels)
     kept = graphs | {name: model[name] for name in function_names(model) if name in called}
     return tvm.IRModule({model.get_global_var(name): f for name, f in kept.items()}), hooks

@@ -10,6 +10,7 @@ from tvm import s_tir, tirx
 
 Node = Any  # TVM builds its node classes at run time, so a type checker knows nothing of them.
 Path = tuple[Node, ...]
+DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 
 
 def key(node: Node) -> int:

@@ -45,6 +45,13 @@ def scalar_flags(module: Module) -> list[bool]:
     return [not tirx.is_buffer_var(param) for param in module["main"].params]
 
 
+def size_variables(func: Node) -> list[Node]:
+    """The integers that a call's arguments fix: symbolic sizes, and scalar parameters."""
+    sizes = [list(p.shape) if tirx.is_buffer_var(p) else [p] for p in func.params]
+    found = {key(var): var for var in find(sizes, tirx.Var) if "float" not in str(var.ty)}
+    return list(found.values())
+
+
 def written_buffers(func: Node, within: Node = None) -> set[int]:
     """The buffers that a function, or one part of it, writes directly or through a view."""
     part = func.body if within is None else within
@@ -62,12 +69,8 @@ def written_buffers(func: Node, within: Node = None) -> set[int]:
     return written
 
 
-def specialize(module: Module, leading: Sequence[Array]) -> Module:
-    """`main` with its symbolic sizes and scalar parameters fixed by its leading arguments.
-
-    The parameters stay as they are. A size that the arguments disagree on takes the first value.
-    """
-    func = module["main"]
+def symbol_values(func: Node, leading: Sequence[Array]) -> dict[int, tuple[Node, Node]]:
+    """Each symbolic size and scalar that the leading arguments fix, with its value, by its key."""
     values: dict[int, tuple[Node, Node]] = {}
     formulas = []
     for param, array in zip(func.params, leading, strict=False):
@@ -82,6 +85,16 @@ def specialize(module: Module, leading: Sequence[Array]) -> Module:
                 formulas.append((var, value))
     for formula, size in formulas * 2:  # one may need what a later one tells
         values |= _solve(formula, size, values)
+    return values
+
+
+def specialize(module: Module, leading: Sequence[Array]) -> Module:
+    """`main` with its symbolic sizes and scalar parameters fixed by its leading arguments.
+
+    The parameters stay as they are. A size that the arguments disagree on takes the first value.
+    """
+    func = module["main"]
+    values = symbol_values(func, leading)
     # te.extern leaves each buffer's offset open. Our arrays start at their first element.
     for offset in (p.elem_offset for p in func.params if tirx.is_buffer_var(p)):
         if isinstance(offset, tirx.Var):
@@ -167,6 +180,14 @@ def sample_symbols(
         pairs = zip(shapes[n], array.shape, strict=True) if array.ndim else [(params[n], array)]
         values |= {key(size): int(value) for size, value in pairs if key(size) in values}
     return values
+
+
+def free_symbols(module: Module, count: int, known: Mapping[int, Array]) -> dict[int, str]:
+    """The name of each symbolic size, by its key, but for those that the `known` arrays fix."""
+    params, shapes = list(module["main"].params), _symbolic_shapes(module)
+    fixed = variables([shapes[n] if array.ndim else [params[n]] for n, array in known.items()])
+    symbols = sample_symbols(module, count).keys() - fixed
+    return {key(var): str(var.name) for var in find(shapes, tirx.Var) if key(var) in symbols}
 
 
 def sample_sizes(

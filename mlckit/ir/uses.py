@@ -4,16 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import tvm
-from tvm import relax, tirx
+import tvm_ffi
+from tvm import relax, s_tir, tirx
 
 from mlckit.ir import models, nodes
 from mlckit.ir.calls import outside_calls
 from mlckit.ir.index_ranges import Range, index_ranges
-from mlckit.ir.nodes import Node, find, key, op_name, operands, variables
+from mlckit.ir.intrinsics import ATOMICS, written_through_pointers
+from mlckit.ir.nodes import DIVISIONS, Node, find, key, loads, op_name, operands, variables
 from mlckit.ir.program import Module, function_names, is_model, isolate
 from mlckit.ir.signature import parameters
+from mlckit.ir.tile_sizes import tile_sizes
 
-_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
 _SHIFTS = (tirx.LShift, tirx.RShift)
 _BITWISE = (tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor, tirx.BitwiseNot)
 _EXPONENTIALS = ("exp", "exp2", "exp10", "sinh", "cosh")
@@ -34,16 +36,88 @@ class Use:
 class Uses:
     inputs: tuple[Use, ...]
     takes_exp: bool  # or another function that grows as fast
+    selects: bool  # it picks among its data, so that most elements leave no trace in the result
+    tile_sizes: tuple[int, ...] = ()  # if it selects
+
+    @property
+    def steering(self) -> list[int]:
+        """The positions of the inputs whose values have to stay in a range."""
+        return [n for n, use in enumerate(self.inputs) if use.steers or use.index_range]
 
 
 def read_uses(module: Module, sizes: dict[int, int]) -> Uses:
     """Read a function, or a legalized model. `sizes` has the symbolic ones' values, by key."""
     bodies = [module[name].body for name in function_names(module)]
     takes_exp = any(op_name(call) in _EXPONENTIALS for call in find(bodies, tvm.ir.Call))
+    selects = any(map(_selects, bodies))
+    tiles = tuple(tile_sizes(module)) if selects else ()
     if not any("int" in param.dtype for param in parameters(module)):
-        return Uses((Use(),) * len(module["main"].params), takes_exp)
+        return Uses((Use(),) * len(module["main"].params), takes_exp, selects, tiles)
     inputs = _in_model(module) if is_model(module) else _in_function(module, sizes)
-    return Uses(tuple(inputs), takes_exp)
+    return Uses(tuple(inputs), takes_exp, selects, tiles)
+
+
+def is_steered_by_data(module: Module) -> bool:
+    """Whether two calls with the same sizes could touch different elements, or divide by 0."""
+    func, body = module["main"], module["main"].body
+    if len(module.functions) > 1:
+        return True
+    steering = [list(access.indices) for access in find(body, tvm.ir.TensorLoad, tirx.BufferStore)]
+    steering += [division.b for division in find(body, *DIVISIONS) if "int" in str(division.ty)]
+    steering += [stmt.condition for stmt in find(body, tirx.IfThenElse, tirx.While)]
+    steering += [[loop.min, loop.extent, loop.step] for loop in find(body, tirx.For)]
+    for realize in find(body, s_tir.SBlockRealize):
+        regions = [view.source.region for view in realize.block.match_buffers]
+        steering += [realize.predicate, realize.iter_values, *regions]
+    steering += [test for test, *sides in _choices(body) if _does_more(sides, than=test)]
+    steering += [_addressing(call) for call in find(body, tvm.ir.Call)]
+
+    assignments = list(_assignments(body))
+    # A store to a view is also a store to the buffer under it.
+    for stmt, _ in nodes.walk(body):
+        for view, source in nodes.views(stmt):
+            assignments += [
+                (var, view) for var in find(source, tirx.Var) if tirx.is_buffer_var(var)
+            ]
+    sources = _Flow(func.params, assignments).of(steering)
+    params = parameters(module)
+    return any(not params[n].scalar or "float" in params[n].dtype for n in sources)
+
+
+def _choices(body: Node) -> Iterator[list[Node]]:
+    """Each expression that may skip an operand: its condition, then those operands."""
+    for node in find(body, tvm.ir.Call, tirx.Select, tirx.And, tirx.Or):
+        if not isinstance(node, tvm.ir.Call):
+            yield operands(node)
+        elif op_name(node) == "if_then_else":
+            yield list(node.args)
+
+
+def _does_more(sides: list[Node], than: Node) -> bool:
+    """Whether the sides divide integers, or load something that their condition has not."""
+    divides = any("int" in str(division.ty) for division in find(sides, *DIVISIONS))
+    seen = loads(than)
+    return divides or not all(
+        any(tvm_ffi.structural_equal(load, other) for other in seen) for load in loads(sides)
+    )
+
+
+def _addressing(call: Node) -> list[Node]:
+    """A call's integer arguments, if they can be an offset, a stride, a lane or a mask."""
+    name = op_name(call)
+    has_pointer = any(isinstance(part.ty, tvm.ir.PointerType) for part in (call, *call.args))
+    if name in ATOMICS or not (has_pointer or "shuffle" in name or "sync" in name):
+        return []
+    numbers = [arg for arg in call.args if isinstance(arg.ty, tvm.ir.PrimType)]
+    return [number for number in numbers if "int" in str(number.ty)]
+
+
+def _selects(body: Node) -> bool:
+    """Whether a function compares two values from memory, as a maximum or a sort does."""
+    kinds = (tirx.Max, tirx.Min, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
+    compares = any(loads(op.a) and loads(op.b) for op in find(body, *kinds))
+    calls = (str(call) for call in find(body, tvm.ir.Call) if "reduce" in op_name(call))
+    return compares or any("max" in text or "min" in text for text in calls)
 
 
 class _Flow:
@@ -51,11 +125,18 @@ class _Flow:
 
     def __init__(self, params: Sequence[Node], assignments: Sequence[tuple[Node, Node]]) -> None:
         self._sources = {key(param): {position} for position, param in enumerate(params)}
-        for target, value in 2 * list(assignments):  # twice, for a value that goes round a loop
-            self._sources[key(target)] = self.of([target, value])
+        edges = [(key(target), variables(value)) for target, value in assignments]
+        before = None
+        while self._sources != before:  # a value can go round a loop
+            before = dict(self._sources)
+            for target, used in edges:
+                self._sources[target] = self._of_variables({target, *used})
 
     def of(self, expr: Node) -> set[int]:
-        return set[int]().union(*(self._sources.get(var, ()) for var in variables(expr)))
+        return self._of_variables(variables(expr))
+
+    def _of_variables(self, used: set[int]) -> set[int]:
+        return set[int]().union(*(self._sources.get(var, ()) for var in used))
 
 
 def _assignments(body: Node) -> Iterator[tuple[Node, Node]]:
@@ -65,6 +146,8 @@ def _assignments(body: Node) -> Iterator[tuple[Node, Node]]:
             yield stmt.buffer, stmt.value
         elif isinstance(stmt, tirx.For):
             yield stmt.loop_var, [stmt.min, stmt.extent]
+        if isinstance(stmt, tirx.BufferStore | tirx.Bind | tirx.Evaluate):
+            yield from ((buffer, stmt) for buffer in written_through_pointers(stmt))
 
 
 def _copied(value: Node) -> list[Node]:
@@ -82,7 +165,7 @@ def _in_function(module: Module, sizes: dict[int, int]) -> list[Use]:
     flow = _Flow(func.params, assignments)
     copies = _Flow(func.params, [(target, _copied(value)) for target, value in assignments])
 
-    splits = [op for op in find(body, *_DIVISIONS, *_SHIFTS) if "int" in str(op.ty)]
+    splits = [op for op in find(body, *DIVISIONS, *_SHIFTS) if "int" in str(op.ty)]
     bits = [op.a for op in splits] + [x for op in find(body, *_BITWISE) for x in operands(op)]
     calls = find(body, tvm.ir.Call)
     bits += [call.args[0] for call in calls if op_name(call) in ("popcount", "clz", "reinterpret")]

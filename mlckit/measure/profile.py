@@ -10,9 +10,16 @@ from mlckit.backends import limits
 from mlckit.backends.base import Call
 from mlckit.backends.gpu.faults import quote
 from mlckit.backends.gpu.program import gpu_program
-from mlckit.backends.models import KernelByKernel, LegalizedModel, naming_function, registered_calls
+from mlckit.backends.guard import require_declared
+from mlckit.backends.models import (
+    KernelByKernel,
+    LegalizedModel,
+    naming_function,
+    registered_calls,
+    updating,
+)
 from mlckit.backends.timing import sample_in_turns
-from mlckit.checks.build import build, call_in_model
+from mlckit.checks.build import build
 from mlckit.checks.kernel import Kernel
 from mlckit.display import Charted
 from mlckit.ir.flops import count_flops
@@ -110,14 +117,20 @@ def _of_model(model: Kernel, call: Call) -> list[Row]:
 
     def run_kernel(name: str, inner: Call, expected: Sequence[Array]) -> Sequence[Array]:
         with naming_function(name):
-            if (name, inner.params) not in known:
-                kernel = build(inner.module, model.ran_on, sanitize=model.sanitize)
-                found = _of_function(kernel, kernel.prepare(inner.given))
+            require_declared(inner.params, [*inner.given, *expected])
+            if (name, inner.sizes) not in known:
+                # Its values only feed the timing of later kernels, so a GPU may skip the test.
+                is_too_large = model.backend.is_real_gpu and limits.too_large_to_simulate(
+                    inner.cost
+                )
+                sanitize = model.sanitize and not is_too_large
+                kernel = build(inner.module, model.ran_on, sanitize=sanitize)
+                found = _of_function(kernel, inner)
                 named = [replace(row, name=_within(name, row.name)) for row in found]
-                known[name, inner.params] = kernel, named
-            kernel, named = known[name, inner.params]
+                known[name, inner.sizes] = kernel, named
+            kernel, named = known[name, inner.sizes]
             rows.extend(named)
-            return call_in_model(kernel, inner, expected)
+            return updating(inner, kernel.run(inner).arrays)
 
     KernelByKernel(LegalizedModel(model.module, model.backend)).run(call, run_kernel)
     return rows

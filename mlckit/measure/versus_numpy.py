@@ -12,9 +12,11 @@ from threadpoolctl import ThreadpoolController
 
 from mlckit.backends import pools
 from mlckit.backends.base import MachineCode
+from mlckit.backends.guarded import GuardedFunction
+from mlckit.backends.jobs import RunRequest, reporting_errors
 from mlckit.backends.pools import thread_count
 from mlckit.backends.timing import from_rest, python_timer, sample_in_turns
-from mlckit.checks.messages import RunRequest
+from mlckit.records.findings import Finding
 
 _TURNS = 7
 
@@ -38,14 +40,18 @@ def warm_up() -> None:
     blas()
 
 
-def beside_numpy(request: SpeedRequest) -> Iterator[SpeedFigures]:
+def beside_numpy(request: SpeedRequest) -> Iterator[SpeedFigures | Finding]:
     """Time a program and NumPy. This job needs a process whose thread pools have not started."""
+    yield from reporting_errors(_time_both(request))
+
+
+def _time_both(request: SpeedRequest) -> Iterator[SpeedFigures]:
     os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = "30000"  # a tenth as long to wait for at each turn
-    code, call = request.compile()
-    assert isinstance(code, MachineCode)
+    program, call = request.load()
+    assert isinstance(program, GuardedFunction) and isinstance(program.code, MachineCode)
     # A ufunc takes its outputs after its inputs, so neither side allocates one.
     arrays, ufunc = call.arrays(), getattr(np, request.ufunc)
-    calls = {"ours": partial(code.bind(arrays)), "NumPy": partial(ufunc, *arrays)}
+    calls = {"ours": partial(program.code.bind(arrays)), "NumPy": partial(ufunc, *arrays)}
     with pools.started_apart(), same_threads():
         for each in calls.values():
             each()

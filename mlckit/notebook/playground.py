@@ -8,7 +8,7 @@ from typing import Any
 import ipywidgets as w
 
 from mlckit import display
-from mlckit.backends import for_testing, natural_target, resolve
+from mlckit.backends import natural_target, resolve
 from mlckit.checks.build import build
 from mlckit.checks.check import check
 from mlckit.checks.reference import Reference
@@ -125,7 +125,7 @@ class Playground(Live):
     @cached_property
     def _unscheduled(self) -> Reference:
         start = self._states[0].sch
-        kernel = build(start, for_testing(resolve(natural_target(start))).name)
+        kernel = build(start, resolve(natural_target(start)).for_testing().name)
         return lambda *inputs: kernel(*inputs)
 
     def _tell(self, failure: str, result: Callable[[], object]) -> None:

@@ -10,6 +10,7 @@ from mlckit.records.params import Array
 
 _MAP_ROWS, _MAP_COLUMNS = 32, 64
 _EXAMPLES = 3
+_LISTED = 9  # a 3 × 3 stencil
 
 
 def element(name: str, index: Iterable[object]) -> str:
@@ -40,11 +41,28 @@ def region_of(name: str, mask: Array, filled: float = 1.0) -> str | None:
 
 def sliced(name: str, box: Iterable[slice], shape: Iterable[int]) -> str:
     def spell(part: slice, size: int) -> str:
+        if part.step not in (None, 1):
+            return f"{part.start}:{part.stop}:{part.step}"
         if part.stop - part.start == size:
             return ":"
         return str(part.start) if part.stop - part.start == 1 else f"{part.start}:{part.stop}"
 
     return element(name, map(spell, box, shape))
+
+
+def some_elements(name: str, mask: Array) -> str:
+    """The marked elements as a slice, such as `A[0, 1:8:2]`, or else the first few of them."""
+    marked = np.argwhere(mask)
+    if not len(marked):
+        return f"no element of {name}"
+    axes = [np.unique(indices) for indices in marked.T]
+    steps = [set(np.diff(indices).tolist()) or {1} for indices in axes]
+    if math.prod(map(len, axes)) == len(marked) and all(len(each) == 1 for each in steps):
+        box = [slice(int(i[0]), int(i[-1]) + 1, min(s)) for i, s in zip(axes, steps, strict=True)]
+        return sliced(name, box, mask.shape)
+    listed = [element(name, index) for index in marked[:_LISTED]]
+    more = f" and {len(marked) - _LISTED:,} more" if len(marked) > _LISTED else ""
+    return ", ".join(listed) + more
 
 
 def element_map(name: str, mask: Array, meaning: str) -> ElementMap | None:

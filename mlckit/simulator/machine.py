@@ -222,7 +222,10 @@ class Machine:
         self._require_defined(memory, pattern, offset, "reads")
         if memory.claims:
             memory.note_read(pattern, offset, self.event)
-        value = self.mask.spread(memory.data.take(pattern.indices + offset))
+        indices = pattern.indices + offset
+        if memory.unread is not None:
+            memory.unread[indices] = False
+        value = self.mask.spread(memory.data.take(indices))
         if len(self.loaded) >= _LOADS_KEPT:
             self.loaded.clear()
         if not self.observer:

@@ -23,6 +23,7 @@ class Memory:
         self.defined = np.full(data.size, defined)
         self.all_defined = defined
         self.role = "scratch"
+        self.unread: Array | None = None  # of an input, the elements that no thread has read
         self.in_use = False  # whether the running kernel has touched it
         self.claims: dict[str, Claims] = {}  # by what ends them: "warp", "block" or "kernel"
         self.pending: dict[tuple[Pattern, int], int] = {}  # reads, which matter only beside a write
@@ -43,6 +44,9 @@ class Memory:
             if spare:
                 rows, defined = (np.pad(a, [(0, 0), (0, spare)]) for a in (rows, defined))
             self.data = rows.reshape(-1)
+            if self.unread is not None:  # its mask no longer lines up, so take it all as read
+                self.unread[...] = False
+                self.unread = None
             self.defined = np.asarray(defined.reshape(-1, new).all(axis=1))
             self.all_defined = bool(self.defined.all())
         self.data = self.data.view(dtype)

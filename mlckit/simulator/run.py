@@ -32,6 +32,7 @@ class Run:
     faults: list[Fault] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
     unwritten: dict[int, Array] = field(default_factory=dict)  # by the parameter's position
+    unread: list[Array] = field(default_factory=list)  # a mask for each input
 
 
 class Simulator:
@@ -44,7 +45,12 @@ class Simulator:
         self.functions = read_functions(lowered, lines_as_written(module))
 
     def run(
-        self, arrays: Sequence[Array], given: int, inputs: int, watcher: Watcher | None = None
+        self,
+        arrays: Sequence[Array],
+        given: int,
+        inputs: int,
+        watcher: Watcher | None = None,
+        show_progress: Callable[[float], None] = lambda share: None,
     ) -> Run:
         """Fills `arrays` in place. The first `given` hold values, and `inputs` must not change."""
         run, main = Run(), self.functions["main"]
@@ -53,6 +59,9 @@ class Simulator:
             memory = Memory(name, "global", array.reshape(-1), defined=position < given)
             host.memories[name] = memory
             memory.role = "input" if position < inputs else "output"
+            if position < inputs:
+                run.unread.append(np.full(array.shape, array.ndim > 0))
+                memory.unread = run.unread[-1].reshape(-1)
             if array.ndim == 0:
                 host.variables[name] = convert(array, array.dtype.name)
         kernels: dict[str, tuple[Machine, Action]] = {}
@@ -66,7 +75,8 @@ class Simulator:
             grid = tuple(sizes.get(f"blockIdx.{axis}", 1) for axis in "xyz")
             shape = Shape(grid, tuple(sizes.get(f"threadIdx.{axis}", 1) for axis in "xyz"))
             machine.observer = watcher(len(run.launches), shape) if watcher else None
-            run.launches.append(self._launch(call.kernel, machine, body, arguments, shape))
+            done = self._launch(call.kernel, machine, body, arguments, shape, show_progress)
+            run.launches.append(done)
 
         with suppress(Stop), np.errstate(all="ignore"):
             Statements(host, launch).body(main.body)()
@@ -77,7 +87,13 @@ class Simulator:
         return run
 
     def _launch(
-        self, name: str, machine: Machine, body: Action, arguments: list[Value], shape: Shape
+        self,
+        name: str,
+        machine: Machine,
+        body: Action,
+        arguments: list[Value],
+        shape: Shape,
+        show_progress: Callable[[float], None],
     ) -> Launch:
         function, footprint = machine.function, self.footprints[name]
         passed = dict(zip(function.params, arguments, strict=True))
@@ -90,6 +106,7 @@ class Simulator:
         at_once = max(1, min(_BATCH_THREADS // max(1, shape.slots), _BATCH_BYTES // block_bytes))
 
         for first in range(0, shape.blocks if shape.threads else 0, at_once):
+            show_progress(first / shape.blocks)
             machine.begin(Batch(shape, range(first, min(shape.blocks, first + at_once))))
             machine.memories = dict(buffers)
             for param in function.writes & buffers.keys() if first == 0 else ():

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from mlckit import display
+from mlckit.backends.guard import Testing
 from mlckit.checks.kernel import Kernel
 from mlckit.records.findings import Finding, Report
 from mlckit.views.page import render
@@ -55,3 +56,15 @@ def _kernel_text(kernel: Kernel) -> str:
 @display.html.register
 def _kernel_html(kernel: Kernel) -> str:
     return render("kernel.html", kernel=kernel)
+
+
+@display.text.register
+def _testing_text(testing: Testing) -> str:
+    done = "" if testing.share is None else f"{testing.share:.0%} done, "
+    doing = f"Testing {testing.name} for races and memory errors"
+    return f"{doing}: {done}{testing.seconds:.0f} s so far. sanitize=False skips this."
+
+
+@display.html.register
+def _testing_html(testing: Testing) -> str:
+    return render("prose.html", prose=_testing_text(testing))

@@ -1,4 +1,4 @@
-"""What makes a kernel cheap to call again: bound inputs, no needless copy, no needless test."""
+"""What makes a kernel cheap to call again: bound inputs, and no needless copy."""
 
 import gc
 from functools import partial
@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import programs
 import pytest
-import tvm
 from helpers import kinds, require_device
 from tvm import relax, te
 from tvm.script import ir as I
@@ -16,9 +15,6 @@ from tvm.script import tirx as T
 import mlckit as mk
 from mlckit.backends import kept
 from mlckit.backends.arrays import guarded_copy
-from mlckit.backends.cpu import sanitizer
-from mlckit.ir.program import as_module
-from mlckit.ir.proofs import in_bounds_at_any_size
 from mlckit.worker import client
 
 A, B = (np.random.default_rng(0).standard_normal(shape, "float32") for shape in [(4, 8), (8, 6)])
@@ -27,19 +23,6 @@ A, B = (np.random.default_rng(0).standard_normal(shape, "float32") for shape in 
 @pytest.fixture(scope="module")
 def matmul():
     return mk.build(programs.matmul(4, 6, 8))
-
-
-@pytest.fixture
-def sanitized(monkeypatch):
-    """The length of the first array of each call that is sanitized in this process."""
-    lengths, real = [], sanitizer.sanitize
-
-    def spy(module, given, *rest, **options):
-        lengths.append(len(given[0]))
-        return real(module, given, *rest, **options)
-
-    monkeypatch.setattr(sanitizer, "sanitize", spy)
-    return lengths
 
 
 def ones(*shape):
@@ -95,87 +78,6 @@ def test_an_aligned_input_is_not_copied(matmul):
     assert after[0] is a and after[1] is not crooked
 
 
-def doubled(index=lambda i, n: i, size=lambda n: n):
-    n = te.var("n")
-    X = te.placeholder((n,), name="X")
-    return [X, te.compute((size(n),), lambda i: X[index(i, n)] * 2, name="Y")]
-
-
-def model_of(program):
-    builder, n = relax.BlockBuilder(), tvm.tirx.Var("n", "int64")
-    x = relax.Var("x", relax.TensorType((n,), "float32"))
-    kernel = builder.add_func(te.create_prim_func(program).without_attr("global_symbol"), "kernel")
-    with builder.function("main", [x]):
-        builder.emit_func_output(builder.emit(relax.call_tir(kernel, [x], x.ty)))
-    return builder.get()
-
-
-@pytest.mark.parametrize("wrap", [list, model_of])
-def test_a_length_is_tested_again_only_when_it_has_grown_eightfold(wrap, sanitized):
-    kernel = mk.build(wrap(doubled()))
-    for n in range(1, 140):
-        assert kernel(ones(n)).tolist() == [2] * n
-    assert sanitized == [1, 2, 16, 128]
-
-
-@pytest.mark.parametrize("wrap", [list, model_of])
-def test_a_fault_at_some_lengths_is_still_caught(wrap):
-    kernel = mk.build(wrap(doubled(lambda i, n: i // 2 * 2 + 1)))
-    assert kernel(ones(8)).tolist() == [2] * 8
-    with pytest.raises(mk.KernelError, match=r"reads X\[9\]"):
-        kernel(ones(9))
-
-
-@pytest.mark.parametrize(
-    ("index", "size", "safe"),
-    [
-        (lambda i, n: n - 1 - i, lambda n: n, True),
-        (lambda i, n: i // 2, lambda n: 2 * n, True),
-        (lambda i, n: (i + 3) % n, lambda n: n, True),
-        (lambda i, n: i + 1, lambda n: n - 1, True),
-        (lambda i, n: i + 1, lambda n: n, False),
-        (lambda i, n: i - 1, lambda n: n, False),
-        (lambda i, n: i, lambda n: 4, False),
-        (lambda i, n: i // (n - 1), lambda n: n, False),
-    ],
-)
-def test_what_is_proved_at_any_size(index, size, safe):
-    assert in_bounds_at_any_size(as_module(doubled(index, size))) == safe
-
-
-def test_an_index_that_follows_the_length_is_tested_at_each():
-    n = te.var("n")
-    X, W = te.placeholder((n,), name="X"), te.placeholder((8,), name="W")
-    At = te.placeholder((1,), "int32", name="At")
-    assert in_bounds_at_any_size(as_module([X, W, At, te.compute((n,), lambda i: W[At[0]])]))
-    assert not in_bounds_at_any_size(
-        as_module([X, W, At, te.compute((n,), lambda i: W[At[0] + i])])
-    )
-
-    builder, n = relax.BlockBuilder(), tvm.tirx.Var("n", "int64")
-    x, w = (relax.Var(k, relax.TensorType([s], "float32")) for k, s in {"x": n, "w": 8}.items())
-    with builder.function("main", [x, w]):
-        builder.emit_func_output(builder.emit(x + relax.op.take(w, relax.op.arange(n), axis=0)))
-    kernel = mk.build(builder.get())
-    assert kernel(ones(4), ones(8)).tolist() == [2] * 4
-    with pytest.raises(mk.KernelError, match="out-of-bounds"):
-        kernel(ones(14), ones(8))
-
-
-def test_a_parallel_loop_of_one_turn_vouches_for_nothing():
-    @T.prim_func(s_tir=True)
-    def main(x: T.handle, Y: T.Buffer((1,), "float32")):
-        n = T.int32()
-        X = T.match_buffer(x, (n,))
-        for part in T.parallel((n + 63) // 64):
-            Y[0] = X[0] + T.Cast("float32", part)
-
-    kernel = mk.build(main)
-    assert kernel(ones(64)) == 1
-    with pytest.raises(mk.KernelError, match="race"):
-        kernel(ones(65))
-
-
 def test_a_bound_input_that_a_kernel_spoils_is_no_state():
     @T.prim_func(s_tir=True, private=True)
     def spoil(X: T.Buffer((4,), "float32"), Y: T.Buffer((4,), "float32")):
@@ -190,16 +92,6 @@ def test_a_bound_input_that_a_kernel_spoils_is_no_state():
         )
     kernel = mk.build(builder.get()).bind(x=ones(4))
     assert [kernel()[0] for _ in range(3)] == [2, 2, 2]
-
-
-def test_guards_count_in_the_proof():
-    sch = mk.schedule(doubled())
-    sch.split(sch.get_loops("Y")[0], [None, 8])
-    X = doubled()[0]
-    for guard, safe in ((te.if_then_else, True), (tvm.tirx.Select, False)):
-        Y = te.compute(X.shape, lambda i: guard(i > 0, X[i - 1], 0.0))  # noqa: B023
-        assert in_bounds_at_any_size(as_module([X, Y])) == safe
-    assert in_bounds_at_any_size(sch.mod)
 
 
 def counter(reach=4, target="cpu"):

@@ -84,9 +84,10 @@ def test_any_other_wrong_value_comes_with_the_inputs_behind_it():
 
 def test_a_region_is_no_cause_so_the_inputs_come_too():
     report = mk.check(
-        elementwise(lambda A, i: A[i] + A[0], (4,)), lambda a: a * 2, inputs=[[1, 2, 5, 4]]
+        elementwise(lambda A, i: A[i] * A[i], (4,)), lambda a: a * 2, inputs=[[2, 3, 5, 4]]
     )
-    assert "lie in B[1:4].\nThe inputs:\nA:  [1, 2, 5, 4]" in report.findings[0].evidence
+    assert "lie in B[1:4].\n" in report.findings[0].evidence
+    assert "The inputs:\nA:  [2, 3, 5, 4]" in report.findings[0].evidence
 
 
 @pytest.mark.parametrize("seed", range(3))

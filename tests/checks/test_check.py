@@ -123,17 +123,8 @@ def test_signatures(reference, words):
     [
         (lambda A, i, j: A[j, i], np.copy, "transposed"),
         (lambda A, i, j: A[i, j], lambda a: np.maximum(a, 0), "Only the negative values"),
-        (lambda A, i, j: te.max(A[i, j], 0), np.copy, "Only the negative values"),
-        (
-            lambda A, i, j: te.if_then_else(j < 8, A[i, j], 0),
-            np.copy,
-            "last tile is wrong: from index 8 on axis 1",
-        ),
-        (
-            lambda A, i, j: te.if_then_else(te.all(i < 8, j < 8), A[i, j], 0),
-            np.copy,
-            "8 on axis 0 and from index 8 on axis 1",
-        ),
+        (lambda A, i, j: te.max(A[i, j], 0), np.copy, "negative result has become 0"),
+        (lambda A, i, j: te.if_then_else(j < 8, A[i, j], 0), np.copy, "lie in B[:, 8:10]"),
         (lambda A, i, j: A[i, j] * 3, np.copy, "3 times"),
         (lambda A, i, j: A[i, j] + 1, np.copy, "off by 1"),
         (lambda A, i, j: -A[i, j], np.copy, "opposite sign"),

@@ -7,7 +7,6 @@ from tvm import te, topi
 from tvm.script import tirx as T
 
 import mlckit as mk
-from mlckit.backends import limits
 
 RNG = np.random.default_rng(0)
 A, B = RNG.standard_normal((4, 8), "float32"), RNG.standard_normal((8, 6), "float32")
@@ -95,22 +94,12 @@ def accumulate(X: T.Buffer((4,), "float32"), O: T.Buffer((4,), "float32")):
         O[i] += X[i]
 
 
-def test_opting_out_and_the_size_limit(monkeypatch):
+def test_opting_out():
     ones = np.ones(4, "float32")
     with pytest.raises(mk.KernelError, match="uninitialized-read"):
         mk.build(accumulate)(ones)
     assert mk.build(accumulate)(ones, ones.copy()).tolist() == [2] * 4
     assert np.isnan(mk.build(accumulate, sanitize=False)(ones)).all()
-    monkeypatch.setattr(limits, "MAX_GUARDED_STATEMENTS", 3)
-    assert np.isnan(mk.build(accumulate)(ones)).all()
-
-
-def test_what_cannot_be_sanitized_is_announced():
-    program = programs.elementwise(
-        lambda A, i: tvm.tirx.call_pure_extern("float32", "expf", A[i]), (4,)
-    )
-    with pytest.warns(UserWarning, match="call_pure_extern"):
-        assert mk.build(program)(np.zeros(4, "float32")).tolist() == [1] * 4
 
 
 def test_bench_times_programs_kernels_and_functions(matmul):

@@ -231,7 +231,7 @@ def test_edited_c_is_checked_and_timed_beside_the_original():
     [
         ("expf", "epxf", r"Line \d+: .*epxf.*\n +In:  B\[i\] = \(epxf"),
         ("void kernel", "void mine", "must define kernel"),
-        ("B[i] =", "((volatile float*)0)[i] =", "crashed in a trial run"),
+        ("B[i] =", "((volatile float*)0)[i] =", "died while running"),
         ("B[i] =", "B[i + 1] =", "out-of-bounds"),
     ],
 )

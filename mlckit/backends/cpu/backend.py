@@ -7,8 +7,17 @@ from typing import Any
 import tvm
 
 from mlckit.backends import limits
-from mlckit.backends.base import Backend, Executable, Inspection, MachineCode
+from mlckit.backends.base import (
+    Backend,
+    Call,
+    Executable,
+    Inspected,
+    MachineCode,
+    Proof,
+    ShowProgress,
+)
 from mlckit.backends.cpu.native import UNOPTIMISED, CpuCode, this_processor
+from mlckit.backends.cpu.proof import proof_of
 from mlckit.backends.cpu.sanitizer import sanitize_call
 from mlckit.backends.vm import VirtualMachine
 from mlckit.ir.cost import read_cost
@@ -21,7 +30,7 @@ class Cpu(Backend):
     name = "cpu"
     is_gpu = False
     tvm_kind = "llvm"
-    inspections = (Inspection("testing each access", sanitize_call),)
+    inspecting = "testing each access"
 
     language: str = "c"
     config: str  # the LLVM target, as JSON
@@ -34,6 +43,12 @@ class Cpu(Backend):
         cost = read_cost(module)
         if refusal := self.wrong_family(cost) or limits.too_large_to_compile(cost):
             raise KernelError([refusal])
+
+    def proof(self, module: Module, given: int) -> Proof | None:
+        return proof_of(module, given)
+
+    def inspect(self, call: Call, show_progress: ShowProgress) -> Inspected:
+        return sanitize_call(call, show_progress)
 
     def compile(self, module: Module, quickly: bool = False) -> MachineCode:
         if not quickly:

@@ -1,9 +1,10 @@
 """Compiles a function for the CPU with LLVM."""
 
 import json
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import tvm
 from tvm import te
@@ -32,6 +33,9 @@ UNOPTIMISED: dict[str, Any] = {
     ],
 }
 
+# TVM sets such options for the whole process while it compiles, so only one thread may at a time.
+COMPILING = threading.RLock()
+
 
 @cache
 def this_processor() -> str:
@@ -49,10 +53,17 @@ class CpuCode(MachineCode):
         use_every_core()
         self._module, self._scalars = module, scalar_flags(module)
         target = tvm.target.Target(json.loads(config) | options)
-        self._library = tvm.tirx.build(module, target, pipeline)
+        with COMPILING:
+            self._library = tvm.tirx.build(module, target, pipeline)
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        """The machine code, which takes TVM's tensors. LLVM makes it only when it is asked for."""
+        with COMPILING:
+            return cast(Callable[..., Any], self._library["main"])
 
     def bind(self, arrays: Sequence[Array]) -> Callable[[], object]:
-        return partial(self._library["main"], *self._arguments(arrays))
+        return partial(self.function, *self._arguments(arrays))
 
     def borrows(self, call: Call, position: int) -> bool:
         only_read = not (call.checking or call.params[position].written or self._calls_out)
@@ -63,6 +74,7 @@ class CpuCode(MachineCode):
         return bool(outside_calls(self._module)) or len(self._module.functions) > 1
 
     def timer(self, call: Call) -> Timer:
+        _ = self.function
         return tvm_timer(self._library, tvm.cpu(), self._arguments(call.arrays()))
 
     def source(self, language: str | None) -> str:

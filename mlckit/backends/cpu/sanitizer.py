@@ -3,16 +3,17 @@
 The tested program cannot write out of bounds or loop for ever, so it is safe in any process.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from mlckit.backends import limits
 from mlckit.backends.arrays import allocate, arguments, unwritten_output
-from mlckit.backends.base import Call, Outcome
+from mlckit.backends.base import Call, Inspected, ShowProgress
 from mlckit.backends.cpu.native import UNOPTIMISED, CpuCode, this_processor
 from mlckit.backends.interrupts import interruptibly
-from mlckit.ir.instrument.access_tests import MAX_OPEN_TURNS, Sanitized, Site, add_tests
+from mlckit.ir.instrument.access_tests import MAX_OPEN_TURNS, PROGRESS, Sanitized, Site, add_tests
 from mlckit.ir.instrument.rewriter import PIPELINE
 from mlckit.ir.program import Module
 from mlckit.ir.signature import parameters
@@ -29,18 +30,39 @@ _START_FROM_A_VALUE = (
     "It holds whatever was in that memory. Give it a starting value first, as T.init does."
 )
 _SEPARATE_THEM = "Make it serial, or give each iteration its own element."
+_LONG_RUN = 10**8  # statements, above which a run reports its progress
 
 
-def sanitize_call(call: Call) -> Outcome:
+def sanitize_call(call: Call, show_progress: ShowProgress) -> Inspected:
     """Run every test on a call. A construct that cannot be followed becomes a finding."""
     read_only = len(call.given) if call.checking else 0
-    short = call.checking and call.cost.statements < limits.SHORT_RUN
+    total = call.cost.statements
+
+    def report(statements: int) -> None:
+        show_progress(min(1, statements / total))
+
     try:
-        return sanitize(call.module, call.given, read_only, short=short)
+        return sanitize(
+            call.module,
+            call.given,
+            read_only,
+            short=call.checking and total < limits.SHORT_RUN,
+            report=report if total > _LONG_RUN and not call.checking else None,
+        )
     except Unsupported as construct:
-        cause = f"The sanitizer cannot follow {construct}, so only the values were compared."
+        effect = "only the values were compared" if call.checking else "this call may be unsafe"
+        cause = f"The sanitizer cannot follow {construct}, so {effect}."
         finding = Finding("unsupported", cause, advice="Pass sanitize=False to accept that.")
-        return Outcome((finding,), cannot_follow=str(construct))
+        return Inspected((finding,), cannot_follow=str(construct))
+
+
+@lru_cache(maxsize=32)  # a function that its data steers is sanitized at each call
+def _compile(
+    module: Module, inputs: int, indices_only: bool, short: bool, with_progress: bool
+) -> tuple[Sanitized, CpuCode]:
+    tested = add_tests(module, inputs, indices_only, with_progress)
+    options = UNOPTIMISED if short else {"opt-level": 1}
+    return tested, CpuCode(tested.module, this_processor(), PIPELINE, **options)
 
 
 def sanitize(
@@ -49,15 +71,15 @@ def sanitize(
     inputs: int,
     indices_only: bool = False,
     short: bool = False,
-) -> Outcome:
+    report: Callable[[int], None] | None = None,
+) -> Inspected:
     """Run a function on its leading arguments, of which the first `inputs` must stay unchanged.
 
-    The outcome's arrays are what the loops compute when taken literally. Raises Unsupported.
+    The outcome's arrays are what the loops compute when taken literally. `report` is told how many
+    statements have run so far. Raises Unsupported.
     """
     params = parameters(module)
-    tested = add_tests(module, inputs, indices_only)
-    options = UNOPTIMISED if short else {"opt-level": 1}
-    compiled = CpuCode(tested.module, this_processor(), PIPELINE, **options)
+    tested, compiled = _compile(module, inputs, indices_only, short, report is not None)
 
     def run(watch: int) -> tuple[list[Array], list[Array], Array]:
         arrays = arguments(params, given)
@@ -67,7 +89,10 @@ def sanitize(
                 extra[times].fill(1)
         log = allocate([tested.log_size], "int64")
         log[0] = watch
-        interruptibly(lambda: compiled.bind([*arrays, *extra, log])())
+        interruptibly(
+            lambda: compiled.bind([*arrays, *extra, log])(),
+            lambda: report(int(log[PROGRESS].max())) if report else None,
+        )
         return arrays, extra, log
 
     arrays, extra, log = run(watch=0)
@@ -80,7 +105,9 @@ def sanitize(
         for position, times in tested.write_times.items():
             if not extra[times].all():
                 findings.append(unwritten_output(params[position].name, extra[times] == 0))
-    return Outcome(in_order(findings), arrays)
+    marks = tested.read_marks
+    unread = [np.asarray(n in marks and extra[marks[n]] == 0) for n in range(inputs)]
+    return Inspected(in_order(findings), arrays, unread=unread)
 
 
 def _zeros(shape: tuple[int, ...], dtype: str) -> Array:
@@ -137,6 +164,9 @@ def _cause_and_advice(
         return f"{access} when {loop}={values[depth]}, and {rival}", advice
     if site.kind == "input-modified":
         return f"{access}, but {site.name} is an input", LEAVE_INPUTS_ALONE
+    if site.kind == "division-by-zero" and index[0]:
+        cause = f"divides its type's lowest integer by {site.indices[0].text}, which is -1"
+        return f"{cause}, and that overflows", GUARD_THE_DIVISION
     if site.kind == "division-by-zero":
         return f"divides an integer by {site.indices[0].text}, which is 0", GUARD_THE_DIVISION
     if site.kind == "axis-extent":

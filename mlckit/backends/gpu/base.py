@@ -1,11 +1,10 @@
 """The base of every GPU backend. A real device's goes through `hardware.py`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from mlckit.backends import base
-from mlckit.backends.base import Backend, Call, Executable, Inspection, Outcome
+from mlckit.backends.base import Backend, Call, Executable, Inspected, ShowProgress
 from mlckit.backends.c import quote_errors
 from mlckit.backends.cuda import nvrtc
 from mlckit.backends.gpu.bindings import too_much_shared
@@ -17,24 +16,13 @@ from mlckit.records.findings import Finding, KernelError, Unsupported
 from mlckit.records.launches import Resources
 from mlckit.text import plural
 
-
-def check_indices(call: Call) -> Outcome:
-    return Outcome(gpu_program(call.module).index_faults(call.given))
-
-
-def simulate(call: Call) -> Outcome:
-    read_only = len(call.given) if call.checking else 0
-    return gpu_program(call.module).simulate(call.given, read_only)
-
-
-INDEX_TEST = Inspection("testing each index", check_indices)
-SIMULATION = Inspection("simulating the program", simulate)
+_UNTESTED = "With sanitize=False it runs on the GPU untested, so check a smaller size first."
 
 
 @dataclass(frozen=True)
 class Gpu(Backend):
     is_gpu = True
-    inspections: ClassVar[Sequence[Inspection]] = (INDEX_TEST, SIMULATION)
+    inspecting = "simulating the program"
 
     language: str = "cuda"
     card: str = "the RTX 4060 that the simulator stands for"
@@ -48,6 +36,21 @@ class Gpu(Backend):
     def admit(self, module: Module) -> None:
         if faults := too_much_shared(gpu_program(module).lowered, self.card, self.max_shared_bytes):
             raise KernelError(faults)
+
+    def inspect(self, call: Call, show_progress: ShowProgress) -> Inspected:
+        program = gpu_program(call.module)
+        faults = program.index_faults(call.given)
+        if self.simulated or any(fault.kind != "axis-extent" for fault in faults):
+            return Inspected(faults)  # on the simulator, the run itself tests the rest
+        read_only = len(call.given) if call.checking else 0
+        outcome = program.simulate(call.given, read_only, show_progress=show_progress)
+        findings = [
+            replace(finding, advice=f"{finding.advice} {_UNTESTED}")
+            if finding.kind == "too-large"
+            else finding
+            for finding in outcome.findings
+        ]
+        return Inspected(**vars(replace(outcome, findings=(*faults, *findings))))
 
     def notes(self, module: Module) -> tuple[str, ...]:
         if not (lines := barriers_added(module)):

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 from mlckit.backends import limits
 from mlckit.backends.arrays import LOOP_EXTENTS, arguments, unwritten_output
-from mlckit.backends.base import Outcome
+from mlckit.backends.base import Outcome, ShowProgress
 from mlckit.backends.cpu.sanitizer import sanitize
 from mlckit.backends.gpu.bindings import binding_faults, memory_faults
 from mlckit.backends.gpu.faults import explain_fault
@@ -16,9 +16,9 @@ from mlckit.ir import lowering
 from mlckit.ir.bindings import exchanges_indices
 from mlckit.ir.by_hand import is_tirx, with_index_tests
 from mlckit.ir.cost import read_cost
+from mlckit.ir.instrument.events import read_events
 from mlckit.ir.origins import Origins
 from mlckit.ir.program import Module
-from mlckit.ir.proofs import surely_in_bounds
 from mlckit.ir.signature import parameters
 from mlckit.records.findings import Finding, KernelError, Unsupported, in_order
 from mlckit.records.params import Array
@@ -40,7 +40,7 @@ class GpuProgram:
 
     def index_faults(self, given: Sequence[Array]) -> tuple[Finding, ...]:
         """Test each index before lowering flattens it, which hides an overrun into the next row."""
-        if not self.is_tirx and surely_in_bounds(self.module):
+        if not self.is_tirx and self._is_proved_in_bounds:
             self._indices_are_right = True
             return ()
         # That run takes one thread after another. Where it cannot, only flat indices are tested,
@@ -52,8 +52,25 @@ class GpuProgram:
                 return faults
         return ()
 
+    @cached_property
+    def _is_proved_in_bounds(self) -> bool:
+        try:
+            found = read_events(self.module)
+        except Unsupported:
+            return False
+        is_open = any(event.kind == "claim" for event in found.events)
+        return found.is_complete and not (is_open or found.escaped)
+
+    @cached_property
+    def _simulator(self) -> Simulator:
+        return Simulator(self.module, self.lowered)
+
     def simulate(
-        self, given: Sequence[Array], inputs: int, watcher: Watcher | None = None
+        self,
+        given: Sequence[Array],
+        inputs: int,
+        watcher: Watcher | None = None,
+        show_progress: ShowProgress = lambda share: None,
     ) -> Outcome:
         """Run on the leading arguments, of which the first `inputs` must stay unchanged.
 
@@ -64,7 +81,7 @@ class GpuProgram:
         params = parameters(self.module)
         arrays = arguments(params, given)
         try:
-            run = Simulator(self.module, self.lowered).run(arrays, len(given), inputs, watcher)
+            run = self._simulator.run(arrays, len(given), inputs, watcher, show_progress)
         except Unsupported as construct:
             advice = 'Only a real GPU can run it, with target="cuda" and sanitize=False.'
             cause = f"The simulator cannot run {construct}."
@@ -78,7 +95,7 @@ class GpuProgram:
         findings += [
             unwritten_output(params[n].name, mask, extents) for n, mask in run.unwritten.items()
         ]
-        return Outcome(in_order(findings), arrays, tuple(run.launches))
+        return Outcome(in_order(findings), arrays, tuple(run.launches), unread=run.unread)
 
     def require_cuda_source(self) -> None:
         lowering.device_source(lowering.lower(self.module) if self.is_tirx else self.lowered)

@@ -11,15 +11,26 @@ from dataclasses import dataclass, field
 import tvm
 from tvm import tirx
 
-from mlckit.ir.instrument.rewriter import Access, Code, Rewriter, any_of, load, store, when, wide
+from mlckit.ir.instrument.rewriter import (
+    Access,
+    Code,
+    Rewriter,
+    any_of,
+    can_overflow,
+    load,
+    store,
+    when,
+    wide,
+)
 from mlckit.ir.nest import LOOP_KINDS
-from mlckit.ir.nodes import Node, constant, key, loads
+from mlckit.ir.nodes import Node, constant, find, key, loads
 from mlckit.ir.program import Module
 from mlckit.ir.signature import parameters, shape_of, written_buffers
 from mlckit.records.params import Array, Param
 
 MAX_OPEN_TURNS = 200_000_000  # of `while` loops, and of loops whose extent comes from the data
 _CONCURRENT = (tirx.ForKind.PARALLEL, tirx.ForKind.VECTORIZED)
+PROGRESS = slice(1, 3)
 _START = 1  # the time at which the inputs were written
 
 
@@ -57,6 +68,7 @@ class Sanitized:
     """`module` takes the original arguments, then `extra`, then the log.
 
     Put a time in `log[0]` to learn which turns of the concurrent loops were running then.
+    While it runs, `log[PROGRESS]` holds recent counts of the statements run, if those were wanted.
     """
 
     module: Module
@@ -64,14 +76,15 @@ class Sanitized:
     log_size: int
     sites: tuple[Site, ...]
     write_times: dict[int, int]  # a parameter's position -> that of its write times in `extra`
+    read_marks: dict[int, int]  # the same for an input's marks, which are 1 where it was read
 
 
-def add_tests(module: Module, inputs: int, indices_only: bool = False) -> Sanitized:
+def add_tests(module: Module, inputs: int, indices_only: bool, with_progress: bool) -> Sanitized:
     """Add the tests. The first `inputs` parameters must not be written. Raises Unsupported.
 
     `indices_only` leaves out the tests that depend on the order of execution.
     """
-    return _Tests(module, inputs, indices_only).run()
+    return _Tests(module, inputs, indices_only, with_progress).run()
 
 
 @dataclass(frozen=True)
@@ -93,13 +106,17 @@ class _Shadow:
 
 
 class _Tests(Rewriter):
-    def __init__(self, module: Module, inputs: int, indices_only: bool) -> None:
+    def __init__(
+        self, module: Module, inputs: int, indices_only: bool, with_progress: bool
+    ) -> None:
         super().__init__(module)
         self.inputs = {key(param) for param in list(self.func.params)[:inputs]}
         self.indices_only = indices_only
         self.log = tirx.decl_buffer([tirx.Var("size", "int64")], "int64", "log", layout=None)
-        self.log_size = 1
-        self.counters = tirx.decl_buffer([2], "int64", "counters", scope="local", layout=None)
+        self.with_progress = with_progress
+        self.log_size = PROGRESS.stop
+        self.read_marks: dict[int, Node] = {}
+        self.counters = tirx.decl_buffer([3], "int64", "counters", scope="local", layout=None)
         self.clock, self.open_turns = load(self.counters, 0), load(self.counters, 1)
         self.sites: list[Site] = []
         self.shadows: dict[int, _Shadow] = {}
@@ -115,13 +132,18 @@ class _Tests(Rewriter):
             if tirx.is_buffer_var(param) and needs_times:
                 write_times[position] = len(self.extra)
                 self.shadow(param, wide(_START))
+        read_marks = {}
+        for position, param in enumerate(self.func.params):
+            if tirx.is_buffer_var(param) and key(param) in self.inputs:
+                read_marks[position] = len(self.extra)
+                self.read_marks[key(param)] = self.new_buffer(param.shape, "uint8", "was_read")
         code = [tirx.AllocBuffer(self.counters)]
-        code += [store(self.counters, wide(_START), 0), store(self.counters, wide(0), 1)]
+        code += [store(self.counters, wide(start), n) for n, start in enumerate([_START, 0, 0])]
         code += self.statement(self.func.body)
         self.extra.append(self.log)
         module = self.finish(code)
         extra = parameters(module)[len(self.func.params) : -1]
-        return Sanitized(module, extra, self.log_size, tuple(self.sites), write_times)
+        return Sanitized(module, extra, self.log_size, tuple(self.sites), write_times, read_marks)
 
     def shadow(self, buffer: Node, born: Node) -> None:
         written, read = (self.new_buffer(buffer.shape, "int64", name) for name in "wr")
@@ -181,6 +203,8 @@ class _Tests(Rewriter):
 
     def on_read(self, access: Access) -> Code:
         code, access = self.bounds(access, "reads"), access.root
+        if (marks := self.read_marks.get(key(access.buffer))) is not None:
+            code.append(store(marks, tirx.const(1, "uint8"), *access.indices))
         shadow = self.shadows.get(key(access.buffer))
         if shadow is None:
             return code
@@ -222,11 +246,17 @@ class _Tests(Rewriter):
             self.changes_value = self.value(tirx.NE(load(stmt.buffer, *stmt.indices), value))
         code = super().store_statement(stmt)
         self.copied_from, self.changes_value = None, tirx.const(True)
+        if self.with_progress:
+            code.append(store(self.counters, load(self.counters, 2) + 1, 2))
         return code
 
-    def on_divide(self, divisor: Node, written_as: Node) -> Code:
+    def on_divide(self, dividend: Node, divisor: Node, written_as: Node) -> Code:
         failure = self.report("division-by-zero", [divisor], indices=(self.index(written_as),))
-        return when(tirx.EQ(wide(divisor), wide(0)), [*failure, _stop()])
+        traps = tirx.EQ(wide(divisor), wide(0))
+        if can_overflow(divisor):
+            lowest = tirx.EQ(dividend, tirx.min_value(dividend.ty.dtype))
+            traps = tirx.Or(traps, tirx.And(lowest, tirx.EQ(wide(divisor), wide(-1))))
+        return when(traps, [*failure, _stop()])
 
     def on_allocate(self, buffer: Node) -> Code:
         if self.indices_only:
@@ -265,6 +295,10 @@ class _Tests(Rewriter):
             self.turns[key(loop)] = _Turns(began, turn_began, slot, writes)
             remember = [store(self.log, wide(loop.loop_var), slot)]
             each_turn += tick + when(turn_began <= load(self.log, 0), remember)
+        if self.with_progress and find(loop.body, tirx.For):
+            # LLVM would move a store to a fixed place out of the loop, so the place varies.
+            count = load(self.counters, 2)
+            each_turn.append(store(self.log, count, PROGRESS.start + (count & 1)))
         return before, each_turn
 
     def follows_data(self, loop: Node) -> bool:

@@ -12,14 +12,24 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from mlckit.ir import nodes
-from mlckit.ir.nodes import Node, children, constant, find, key, loads, op_name, thread_of
+from mlckit.ir.calls import imports_code, is_pure
+from mlckit.ir.nodes import (
+    DIVISIONS,
+    Node,
+    children,
+    constant,
+    find,
+    key,
+    loads,
+    op_name,
+    thread_of,
+)
 from mlckit.ir.printer import Printer
 from mlckit.ir.program import Module
+from mlckit.ir.signature import size_variables
 from mlckit.records.findings import Unsupported
 
 PIPELINE = "mlckit.plain"
-_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
-_PURE = 1  # TVM's CallEffectKind: annotations and pure functions come first
 
 Code = list[Node]
 
@@ -58,6 +68,11 @@ def wide(value: Node) -> Node:
     return tirx.const(value, "int64") if isinstance(value, int) else value.astype("int64")
 
 
+def can_overflow(divisor: Node) -> bool:
+    """Whether a divisor's type is signed. Its lowest value, divided by -1, traps as 0 does."""
+    return str(divisor.ty.dtype).startswith("int")
+
+
 def load(buffer: Node, *indices: Node) -> Node:
     return tirx.BufferLoad(buffer, list(map(tirx.convert, indices)))
 
@@ -68,9 +83,10 @@ def store(buffer: Node, value: Node, *indices: Node) -> Node:
 
 class Rewriter:
     def __init__(self, module: Module) -> None:
+        self._imports_code = bool(imports_code(module))
+        module = s_tir.transform.LowerInitBlock()(module)
         # TVM moves each scratch buffer into the innermost loop that holds all its uses. Inside a
         # parallel loop that gives each iteration its own copy, so do the same here.
-        module = s_tir.transform.LowerInitBlock()(module)
         func = s_tir.transform.PlanAndUpdateBufferAllocationLocation()(module)["main"]
         self.func = func.with_body(nodes.launches_as_loops(func.body))
         self.on_gpu = any(map(thread_of, find(self.func.body, tirx.For)))
@@ -81,6 +97,7 @@ class Rewriter:
         self.statement_text = ""
         self.print = Printer()
         self.storage = {key(param): param for param in self.func.params}
+        self.sizes = set(map(key, size_variables(self.func)))
         self._views: dict[int, Node] = {}
 
     def on_read(self, access: Access) -> Code:
@@ -89,8 +106,13 @@ class Rewriter:
     def on_write(self, access: Access) -> Code:
         return []
 
-    def on_divide(self, divisor: Node, written_as: Node) -> Code:
+    def on_divide(self, dividend: Node, divisor: Node, written_as: Node) -> Code:
         return []
+
+    def on_opaque_call(self, call: Node) -> Code:
+        """Code for a call whose effect on memory is unknown."""
+        prefix = "T." if isinstance(call.op, tvm.ir.Op) else ""
+        raise Unsupported(f"a call to {prefix}{op_name(call)}")
 
     def on_allocate(self, buffer: Node) -> Code:
         return []
@@ -163,11 +185,13 @@ class Rewriter:
         if branches := self._branches(expr):
             test, *sides = branches
             return self.watch(test) + when(self.value(test), *map(self.watch, sides))
+        if isinstance(expr, tvm.ir.Call) and not is_pure(expr, self._imports_code):
+            return self.on_opaque_call(expr)
         code = [line for operand in _operands(expr) for line in self.watch(operand)]
-        if isinstance(expr, _DIVISIONS) and "int" in str(expr.ty) and not constant(expr.b):
-            if not expr.ty.is_scalar():
-                raise Unsupported("a division of integer vectors")
-            code += self.on_divide(self.value(expr.b), expr.b)
+        if isinstance(expr, DIVISIONS) and "int" in str(expr.ty):
+            for dividend, divisor in zip(_lanes(expr.a), _lanes(expr.b), strict=True):
+                if not constant(divisor):
+                    code += self.on_divide(self.value(dividend), self.value(divisor), expr.b)
         return code
 
     def _branches(self, expr: Node) -> list[Node]:
@@ -220,7 +244,8 @@ class Rewriter:
             return [*code, *hook(self.access(buffer, indices))]
         *leading, last = indices
         if not isinstance(last, tirx.Ramp):
-            raise Unsupported(f"a vector of indices into {buffer.name}")
+            accesses = (self.access(buffer, [*leading, index]) for index in _lanes(last))
+            return [*code, *(line for access in accesses for line in hook(access))]
         lane = tirx.Var("lane", last.base.ty)
         body = hook(self.access(buffer, [*leading, last.base + lane * last.stride]))
         lanes = last.lanes.astype(lane.ty.dtype)
@@ -267,12 +292,16 @@ class Rewriter:
         return test + when(self.value(realize.predicate), code)
 
     def _allocate(self, buffer: Node) -> Code:
-        _require_fixed_shape(buffer)
+        self._require_known_shape(buffer)
         self.storage[key(buffer)] = self.new_buffer(buffer.shape, buffer.dtype, buffer.name)
         return self.on_allocate(buffer)
 
+    def _require_known_shape(self, buffer: Node) -> None:
+        if not nodes.variables(list(buffer.shape)) <= self.sizes:
+            raise Unsupported(f"buffer {buffer.name}, whose shape is only known while it runs")
+
     def _match(self, view: Node) -> None:
-        _require_fixed_shape(view.buffer)
+        self._require_known_shape(view.buffer)
         starts = [self.value(part.min) for part in view.source.region]
         dropped = len(starts) - len(view.buffer.shape)
 
@@ -308,9 +337,14 @@ def _always() -> Node:
     return tirx.likely(tirx.const(True))  # TVM refuses a constant as a loop's condition
 
 
-def _require_fixed_shape(buffer: Node) -> None:
-    if any(constant(size) is None for size in buffer.shape):
-        raise Unsupported(f"buffer {buffer.name}, whose shape is only known while it runs")
+def _lanes(value: Node) -> list[Node]:
+    """The elements of a vector. A scalar is its own only element."""
+    if value.ty.is_scalar():
+        return [value]
+    count = range(value.ty.dtype.lanes)
+    if isinstance(value, tirx.Broadcast):
+        return [value.value for _ in count]
+    return [tirx.Shuffle([value], [tirx.const(lane)]) for lane in count]
 
 
 def _inline(let: Node) -> Node:
@@ -324,11 +358,6 @@ def _unhinted(call: Node) -> Node:
 
 def _operands(expr: Node) -> list[Node]:
     if isinstance(expr, tvm.ir.Call):
-        name, builtin = op_name(expr), isinstance(expr.op, tvm.ir.Op)
-        effect = expr.op.get_attr("TCallEffectKind") if builtin else None
-        pointer = not isinstance(expr.ty, tvm.ir.PrimType) or name == "address_of"
-        if effect is None or effect > _PURE or pointer or "extern" in name or "llvm" in name:
-            raise Unsupported(f"a call to T.{name}" if builtin else f"a call to {name}")
         return list(expr.args)
     if isinstance(expr, tirx.Shuffle):
         return list(expr.vectors)

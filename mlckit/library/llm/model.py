@@ -13,12 +13,12 @@ import psutil
 
 from mlckit.backends import kept, resolve
 from mlckit.backends.arrays import allocate_together
+from mlckit.backends.progress import Progress
 from mlckit.checks.build import build
 from mlckit.checks.kernel import Kernel
 from mlckit.library.llm import checkpoint, graph, weights
 from mlckit.library.llm.kernels import Swap, kernels
 from mlckit.library.llm.results import Generation, Summary
-from mlckit.library.progress import Progress
 from mlckit.measure.peaks import memory_bandwidth
 from mlckit.records.params import Array
 
@@ -65,7 +65,7 @@ class LanguageModel:
             )
             progress.finish(replace(summary, doing="compiling"))
             self._step, self._batch = (
-                build(module, target, sanitize=False).bind(**arrays)
+                build(module, target, sanitize=not backend.is_real_gpu).bind(**arrays)
                 for module in (self.module, self.prompt_module)
             )
         self.summary, self.ran_on = summary, self._step.ran_on

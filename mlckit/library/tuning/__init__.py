@@ -8,8 +8,8 @@ from typing import Any
 
 from mlckit.backends import resolve
 from mlckit.backends.base import Backend
+from mlckit.backends.progress import Progress
 from mlckit.ir.program import Program, pick_function
-from mlckit.library.progress import Progress
 from mlckit.library.tuning.history import History, Space, Tuned, TuningError
 from mlckit.library.tuning.trials import TrialRunner
 

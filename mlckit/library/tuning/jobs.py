@@ -5,12 +5,13 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from mlckit.backends.base import Outcome
 from mlckit.backends.cpu.native import warm_up  # noqa: F401 (the fork server calls it)
+from mlckit.backends.guarded import COMPILING, Stage, merged
+from mlckit.backends.jobs import RunRequest, Timed, reporting_errors
 from mlckit.backends.timing import Timer, sample_in_turns
-from mlckit.checks.messages import RunRequest, Stage, Timed
 from mlckit.errors.explain import reason
-from mlckit.records.findings import Finding, KernelError
-from mlckit.records.params import Array
+from mlckit.records.findings import Finding
 
 _SAMPLE_SECONDS, _SAMPLES, _FINAL_SAMPLES = 0.002, 5, 9
 _LONG_SECONDS = 0.1  # one call of this length is timed well enough
@@ -23,30 +24,27 @@ class TimingRequest(RunRequest):
     rivals: Sequence[str] = ()  # more saved modules, to time in turns with the first
 
 
-@dataclass(frozen=True)
-class Ran:
-    outputs: Sequence[Array]
+def try_out(request: TimingRequest) -> Iterator[Stage | Outcome | Finding]:
+    """Run one module, and give its outputs and its time; or the findings that stopped it."""
+    yield from reporting_errors(
+        _run_and_time(request), lambda e: Finding.from_text("error", reason(e))
+    )
 
 
-def try_out(request: TimingRequest) -> Iterator[Stage | Ran | Timed | Finding]:
-    """Run one module and time it. A finding ends the job."""
-    try:
-        yield Stage("compiling")
-        executable, call = request.compile()
-        yield Stage("running")
-        first = executable.run(call)
-        if first.findings:
-            yield Finding("out-of-bounds", "It writes outside its arrays.")
-            return
-        yield Ran(first.arrays[len(call.given) :])
-        yield Stage("being timed")
-        # On a GPU, the first call includes the copies.
-        long = first.seconds > _LONG_SECONDS and not request.backend.is_real_gpu
-        yield Timed(first.seconds if long else _time(executable.timer(call), request.to_beat))
-    except KernelError as refusal:
-        yield replace(refusal.findings[0], kind="error")
-    except Exception as error:  # TVM raises every kind of exception
-        yield Finding.from_text("error", reason(error))
+def _run_and_time(request: TimingRequest) -> Iterator[Stage | Outcome]:
+    program, call = request.load()
+    outcomes = []
+    for message in program.stages(call):
+        if isinstance(message, Stage):
+            yield message
+        else:
+            outcomes.append(message)
+    first = merged(outcomes)
+    yield Stage("timing the program")
+    seconds = first.seconds
+    if seconds <= _LONG_SECONDS or request.backend.is_real_gpu:  # a GPU's includes the copies
+        seconds = _time(program.timer(call), request.to_beat)
+    yield Outcome(arrays=first.arrays[len(call.given) :], seconds=seconds)
 
 
 def _time(timer: Timer, to_beat: float | None) -> float:
@@ -58,12 +56,16 @@ def _time(timer: Timer, to_beat: float | None) -> float:
     return max(min(timer(calls) / calls for _ in range(_SAMPLES)), 1e-12)
 
 
-def in_turns(request: TimingRequest) -> Iterator[Stage | Timed]:
+def in_turns(request: TimingRequest) -> Iterator[Stage | Timed | Finding]:
     """Time several modules side by side, and yield each one's median."""
+    yield from reporting_errors(_medians(request))
+
+
+def _medians(request: TimingRequest) -> Iterator[Stage | Timed]:
     timers = {}
     for number, saved in enumerate([request.saved, *request.rivals]):
-        executable, call = replace(request, saved=saved).compile()
-        timers[str(number)] = executable.timer(call)
-        yield Stage("compiling")  # which shows that the job is still alive
+        yield COMPILING  # which shows that the job is still alive
+        program, call = replace(request, saved=saved).load()
+        timers[str(number)] = program.timer(call)
     for times in sample_in_turns(timers, _FINAL_SAMPLES).values():
         yield Timed(statistics.median(times))

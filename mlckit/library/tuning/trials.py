@@ -1,15 +1,16 @@
 """Sends candidates to the worker, and holds their values against the untuned program's."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from mlckit.backends import resolve
-from mlckit.backends.base import Backend
+from mlckit.backends.base import Backend, Outcome
+from mlckit.backends.guarded import RUNNING
+from mlckit.backends.jobs import Timed, supervised
+from mlckit.checks.causes import wrong_values
 from mlckit.checks.comparison import Outputs, TestCase
 from mlckit.checks.inputs import given_or_random
-from mlckit.checks.messages import Stage, Timed
 from mlckit.ir import program as programs
 from mlckit.ir.cost import read_cost
 from mlckit.ir.program import Module
@@ -18,7 +19,6 @@ from mlckit.library.tuning import jobs
 from mlckit.library.tuning.history import Candidate, History, Trial
 from mlckit.records.findings import Finding
 from mlckit.records.params import Array, count_inputs
-from mlckit.worker.client import Crashed, Stopped, TimedOut
 
 _FINALISTS = 4
 _BASELINE_PATIENCE = 6  # times the timeout: plain loops can be very slow
@@ -63,7 +63,7 @@ class TrialRunner:
         # A program with no thread bindings cannot run on a GPU.
         unbound = self._backend.is_gpu and not self._cost.threads
         backend = resolve("cpu") if unbound else self._backend
-        request = jobs.TimingRequest(self._untuned, backend, inputs)
+        request = jobs.TimingRequest(self._untuned, backend, inputs, sanitize=not backend.is_gpu)
         result = self._try(request, self._timeout * _BASELINE_PATIENCE)
         if isinstance(result, Finding):
             raise ValueError(
@@ -77,15 +77,17 @@ class TrialRunner:
         whole = self._module.clone()
         whole[self._name] = candidate.func
         saved = self._saved[number] = programs.save(programs.isolate(whole, self._name))
-        request = jobs.TimingRequest(saved, self._backend, self._inputs, to_beat)
+        # Simulating each candidate for a GPU would take far longer than the search.
+        sanitize = not self._backend.is_gpu
+        request = jobs.TimingRequest(saved, self._backend, self._inputs, to_beat, sanitize=sanitize)
         trial = Trial(number, candidate.decisions, candidate.trace)
         if isinstance(result := self._try(request, self._timeout), Finding):
             return replace(trial, failure=result.kind, message=result.message)
         arrays, seconds = result
         outputs = Outputs(self._outputs, arrays, self._cost.reduction_length, self._cost.arithmetic)
-        for finding in self._expected.compare(outputs):
-            # Its advice is for a student's own loops.
-            return replace(trial, failure=finding.kind, message=replace(finding, advice="").message)
+        refusal = self._expected.nothing_to_compare(self._outputs)
+        if finding := refusal or next(map(wrong_values, self._expected.mismatches(outputs)), None):
+            return replace(trial, failure=finding.kind, message=finding.message)
         return replace(trial, seconds=seconds)
 
     def final(self, history: History) -> History:
@@ -95,32 +97,22 @@ class TrialRunner:
             return history
         first, *rivals = (self._saved[number] for number in numbers)
         request = jobs.TimingRequest(first, self._backend, self._inputs, rivals=rivals)
-        with suppress(Stopped):
-            messages = self.worker.run(jobs.in_turns, request, self._timeout * _FINALISTS)
-            seconds = [message.seconds for message in messages if isinstance(message, Timed)]
-            return replace(history, finals=dict(zip(numbers, seconds, strict=True)))
-        return history
+        messages = supervised(self.worker, jobs.in_turns, request, self._timeout * _FINALISTS)
+        seconds = [message.seconds for message in messages if isinstance(message, Timed)]
+        if len(seconds) < len(numbers):
+            return history
+        return replace(history, finals=dict(zip(numbers, seconds, strict=True)))
 
     def _try(
         self, request: jobs.TimingRequest, timeout: float
     ) -> tuple[Sequence[Array], float] | Finding:
         """A module's outputs and its seconds, or why there are none."""
-        doing, outputs = "starting", list[Array]()
-        try:
-            for message in self.worker.run(jobs.try_out, request, timeout):
-                match message:
-                    case Stage():
-                        doing = message.doing
-                    case jobs.Ran():
-                        outputs = list(message.outputs)
-        except Crashed as death:
-            return Finding("crash", f"It died while {doing} ({death}).")
-        except TimedOut:
-            cause = f"It was still {doing} after {timeout:g} s. timeout= allows longer."
-            return Finding("timeout", cause)
-        if isinstance(message, Timed):
-            return outputs, message.seconds
-        assert isinstance(message, Finding)
-        if doing != "compiling":  # it may have written anywhere
+        messages = list(supervised(self.worker, jobs.try_out, request, timeout))
+        if isinstance(outcome := messages[-1], Outcome):
+            return outcome.arrays, outcome.seconds
+        if RUNNING in messages:  # it may have written anywhere
             self.worker.restart()
-        return message
+        finding = next(message for message in messages if isinstance(message, Finding))
+        if finding.kind == "timeout":
+            return replace(finding, advice="timeout= allows longer.")
+        return finding

@@ -1,0 +1,107 @@
+"""Runs a guarded program in a worker, where a crash or a hang becomes a finding."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TypeVar
+
+from mlckit.backends.base import Backend, Call
+from mlckit.backends.guarded import RUNNING, Guarded, GuardedFunction, Stage
+from mlckit.backends.guarded_model import GuardedModel
+from mlckit.ir import program as programs
+from mlckit.ir.program import Module, is_model
+from mlckit.records.findings import Finding, KernelError
+from mlckit.records.params import Array
+from mlckit.worker.client import Crashed, Faulted, OverLimit, TimedOut, Worker
+
+Message = TypeVar("Message")
+_MAX_ERROR_CHARACTERS = 2000
+
+
+def guarded(
+    module: Module, backend: Backend, sanitize: bool, name: str = "main", quickly: bool = False
+) -> Guarded:
+    """A function or a model, ready to run. Raises KernelError if it never could on this backend."""
+    if is_model(module):
+        return GuardedModel(module, backend, sanitize)
+    backend.admit(module)
+    return GuardedFunction(module, backend, sanitize, name, quickly)
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """A program to run in a worker, since only there is it safe to load."""
+
+    saved: str
+    backend: Backend
+    inputs: Sequence[Array]
+    sanitize: bool = field(default=False, kw_only=True)
+    quickly: bool = field(default=False, kw_only=True)
+
+    def load(self) -> tuple[Guarded, Call]:
+        """The program, which a process compiles only once, and its call on the inputs."""
+        module, program = _loaded(self.saved, self.backend, self.sanitize, self.quickly)
+        return program, Call.of(module, self.inputs)
+
+
+@lru_cache(maxsize=64)
+def _loaded(saved: str, backend: Backend, sanitize: bool, quickly: bool) -> tuple[Module, Guarded]:
+    module = programs.load(saved)
+    return module, guarded(module, backend, sanitize, quickly=quickly)
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+
+
+def _quoted(error: Exception) -> Finding:
+    evidence = str(error).strip()[:_MAX_ERROR_CHARACTERS]
+    return Finding("error", "TVM cannot run this program.", evidence)
+
+
+def reporting_errors(
+    messages: Iterator[Message], describe: Callable[[Exception], Finding] = _quoted
+) -> Iterator[Message | Finding]:
+    """In a job: its messages, and then the findings of any error that ended them."""
+    try:
+        yield from messages
+    except KernelError as refusal:
+        yield from refusal.findings
+    except Exception as error:  # TVM raises every kind of exception
+        yield describe(error)
+
+
+def supervised(
+    worker: Worker,
+    job: Callable[..., Iterator[Message]],
+    request: RunRequest,
+    timeout: float,
+    stage: Stage = Stage("starting"),  # noqa: B008 (it is frozen)
+) -> Iterator[Message | Finding]:
+    """In the caller: a job's messages, and then a finding if it crashed or ran out of time."""
+    try:
+        for message in worker.run(job, request, timeout):
+            if isinstance(message, Stage):
+                stage = message
+            yield message
+    except TimedOut:
+        cause = f"Stopped after {timeout:g} s while {stage.doing}."
+        advice = "Look for a loop that never ends, or try a smaller size."
+        yield Finding("timeout", cause, advice=advice)
+    except OverLimit as limit:
+        yield Finding("too-large", f"Stopped while {stage.doing}: {limit}.")
+    except Faulted as fault:
+        yield Finding("crash", "The GPU stopped with an error.", str(fault))
+    except Crashed as death:
+        if stage == RUNNING and request.backend.is_real_gpu:
+            yield Finding(
+                "crash", "The GPU stopped with an error.", f"Its process ended ({death})."
+            )
+        else:
+            yield Finding(
+                "crash",
+                f"The worker process died while {stage.doing} ({death}).",
+                advice="The usual causes are an index out of bounds, a huge local buffer "
+                "and an unknown function.",
+            )

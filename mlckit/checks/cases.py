@@ -1,0 +1,125 @@
+"""The test cases of `mk.check`: the first, and one for each other size that matters."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from mlckit.checks.comparison import TestCase
+from mlckit.checks.inputs import as_argument, random_inputs
+from mlckit.checks.reference import Reference, reference_arity
+from mlckit.checks.tolerance import Tolerance
+from mlckit.ir.cost import read_cost
+from mlckit.ir.program import Module, function_names, is_model
+from mlckit.ir.signature import free_symbols, parameters, sample_sizes, sample_symbols, specialize
+from mlckit.ir.tile_sizes import tile_sizes, violates_assumptions
+from mlckit.records.findings import Finding
+from mlckit.records.params import Array, Param, count_inputs
+
+_MAX_SIZES = 24  # values for one symbol
+_SMALL = 70  # sizes up to this can all vary at once
+_MAX_ELEMENTS = 2**23  # at each other size
+_MAX_STATEMENTS = {False: 3 * 10**8, True: 5 * 10**7}  # the same, by whether it is for a GPU
+
+
+@dataclass(frozen=True)
+class Cases:
+    module: Module
+    reference: Reference
+    seed: int
+    bound: dict[int, Array]  # the inputs that are not drawn, by their positions
+    tolerance: Tolerance | None
+
+    @cached_property
+    def _count(self) -> int:
+        """How many of the parameters are inputs."""
+        arity = None if is_model(self.module) else reference_arity(self.reference)
+        return count_inputs(parameters(self.module)) if arity is None else arity
+
+    def first(self, inputs: Sequence[Any] | None) -> TestCase | Finding:
+        """The case on `inputs` or on random ones, or the reason why the reference does not fit."""
+        params, count, model = parameters(self.module), self._count, is_model(self.module)
+        if inputs is not None:
+            arrays = given_inputs(params[: count + 1] if model else params, inputs)
+            return replace(TestCase.given(self.reference, arrays), tolerance=self.tolerance)
+        if count >= len(params):
+            return Finding(
+                "signature",
+                f"The reference takes {count} arrays, which leaves no output among the program's "
+                f"parameters ({', '.join(param.name for param in params)}).",
+                advice="The reference should take only the inputs, and return the outputs.",
+            )
+        # A model's reference is called with the model's own number of inputs, which may be wrong.
+        refusals = (ValueError, IndexError, TypeError) if model else (ValueError, IndexError)
+        try:
+            return self._on(random_inputs(self.module, count, self.seed, self.bound))
+        except refusals as error:
+            declared = "; ".join(map(str, params[:count]))
+            return Finding(
+                "signature",
+                f"The reference fails on the program's inputs ({declared}).",
+                f"{type(error).__name__}: {error}",
+                "Check their shapes and their order.",
+            )
+
+    def at_other_sizes(self, on_gpu: bool) -> Iterator[tuple[str, TestCase | None]]:
+        """A label such as "n=33" and a case, which is None if it would be too large.
+
+        Sizes that the reference refuses, or that the program asserts against, are left out.
+        """
+        names = free_symbols(self.module, self._count, self.bound)
+        usual = sample_symbols(self.module, self._count, self.bound)
+        for chosen in _choices(self.module, list(names)):
+            symbols = usual | chosen
+            label = ", ".join(f"{name}={symbols[symbol]}" for symbol, name in names.items())
+            shapes = sample_sizes(self.module, self._count, symbols)
+            if symbols == usual or any(size < 1 for shape in shapes for size in shape):
+                continue
+            if sum(map(math.prod, shapes)) > _MAX_ELEMENTS:
+                yield label, None
+                continue
+            inputs = random_inputs(self.module, self._count, self.seed, self.bound, symbols)
+            if not is_model(self.module):
+                sized = specialize(self.module, inputs)
+                sizes = (size for param in parameters(sized) for size in param.shape)
+                if violates_assumptions(sized) or any(isinstance(n, int) and n < 1 for n in sizes):
+                    continue
+                if read_cost(sized).statements > _MAX_STATEMENTS[on_gpu]:
+                    yield label, None
+                    continue
+            try:
+                case = self._on(inputs)
+            except Exception:  # a reference may refuse a size in any way
+                continue
+            if not case.has_nan():
+                yield label, case
+
+    def _on(self, inputs: Sequence[Array]) -> TestCase:
+        case = TestCase.drawn(self.reference, inputs, self.seed, self.bound)
+        return replace(case, tolerance=self.tolerance)
+
+
+def _choices(module: Module, symbols: Sequence[int]) -> Iterator[dict[int, int]]:
+    """Values for some symbols, so that each is below, at and past each of the program's tiles."""
+    if not symbols or not function_names(module):  # a model of operators has only TVM's loops
+        return
+    tiles = tile_sizes(module)
+    by_priority = [1, *(2 * size + 1 for size in tiles[-1:])]
+    by_priority += [size + offset for offset in (1, 0, -1) for size in tiles]
+    values = sorted(list(dict.fromkeys(by_priority))[:_MAX_SIZES])
+    small = [value for value in values if value <= _SMALL]
+    for first in range(len(small)):
+        yield {symbol: small[(first + n) % len(small)] for n, symbol in enumerate(symbols)}
+    for value in values[len(small) :]:
+        yield from ({symbol: value} for symbol in symbols)
+
+
+def given_inputs(params: Sequence[Param], inputs: Sequence[Any]) -> list[Array]:
+    """The caller's `inputs=`, as arrays."""
+    if not isinstance(inputs, list | tuple):
+        raise TypeError(f"inputs= takes a list of arrays, not {type(inputs).__name__}.")
+    if len(inputs) >= len(params):
+        names = ", ".join(param.name for param in params)
+        raise ValueError(f"inputs= has {len(inputs)} arrays, which leaves no output among {names}.")
+    return list(map(as_argument, params, inputs))

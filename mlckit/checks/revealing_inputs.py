@@ -1,0 +1,146 @@
+"""Inputs for the bugs that random ones show only by luck.
+
+A maximum's result comes from one element, and a threshold matters only to values beyond it. So the
+inputs are given each sign and a larger scale, and each part of them in turn is made to stand out.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
+
+import numpy as np
+
+from mlckit.checks.comparison import Outputs, TestCase
+from mlckit.checks.harder_inputs import fits_outputs
+from mlckit.checks.tolerance import is_float
+from mlckit.ir.uses import Uses
+from mlckit.records.elements import element, some_elements
+from mlckit.records.params import Array
+
+_STATEMENTS = {False: 5 * 10**7, True: 5 * 10**6}  # for all the runs, by whether they are simulated
+_MAX_RUNS = {False: 200, True: 64}
+_STATEMENTS_AN_ELEMENT = 20  # that it costs to make, send and compare one
+_ALWAYS_RUN = 12  # however large the program, if its result rests on few elements
+_FEW_OUTPUTS = 64
+_SCALE = 8
+
+
+@dataclass(frozen=True)
+class Variant:
+    when: str  # such as "every input is negative"
+    case: TestCase
+
+
+Change = tuple[str, dict[int, Array]]  # its description, and the new inputs by their positions
+
+
+def variants(case: TestCase, uses: Uses, outputs: Outputs, simulated: bool) -> list[Variant]:
+    """The cases to try on a program that is right on `case`, the most telling first."""
+    free = {
+        position: array
+        for position, array in enumerate(case.inputs)
+        if position not in (*case.fixed, *outputs.steering)
+        if array.ndim and array.size and array.dtype.kind != "b"
+    }
+    elements = sum(array.size for array in (*case.inputs, *outputs.arrays))
+    affordable = _STATEMENTS[simulated] // max(
+        1, outputs.statements, elements * _STATEMENTS_AN_ELEMENT
+    )
+    if uses.selects or sum(array.size for array in outputs.arrays) < _FEW_OUTPUTS:
+        affordable = max(affordable, _ALWAYS_RUN)
+    # An approximation may hold only in the usual range, and an exponential soon overflows.
+    stays_near = case.tolerance is not None
+    changes = _signs(free, stays_near)
+    if not (stays_near or uses.takes_exp):
+        changes = chain(changes, _scaled(free))
+    if uses.selects:
+        changes = chain(changes, _outliers(free, outputs, uses.tile_sizes, stays_near))
+    affordable = min(affordable, _MAX_RUNS[simulated]) if affordable >= 4 else 0
+
+    found = []
+    for change in _unread(free, outputs, stays_near):
+        variant = _variant(case, outputs, change)
+        if variant and not all(map(np.array_equal, variant.case.expected, case.expected)):
+            found.append(variant)
+    made = (_variant(case, outputs, change) for change in islice(changes, affordable))
+    return [*found, *filter(None, made)]
+
+
+def _variant(case: TestCase, outputs: Outputs, change: Change) -> Variant | None:
+    """The changed case, unless the reference fails on it, or overflows."""
+    when, arrays = change
+    inputs = [arrays.get(position, array) for position, array in enumerate(case.inputs)]
+    if not (changed := case.on(inputs)) or not fits_outputs(changed, outputs):
+        return None
+    if not all(map(is_float, arrays.values())):
+        widened = [
+            a if is_float(a) or n not in arrays else a.astype("int64") for n, a in enumerate(inputs)
+        ]
+        exact = case.on(widened)
+        if not exact or not all(map(np.allclose, exact.expected, changed.expected)):
+            return None
+    return Variant(when, changed)
+
+
+def _unread(free: dict[int, Array], outputs: Outputs, stays_near: bool) -> Iterator[Change]:
+    for position, mask in enumerate(outputs.unread):
+        if position in free and mask.any():
+            array = free[position]
+            named = some_elements(outputs.input_names[position], mask)
+            for word, value in zip(("large", "very low"), _far(array, stays_near, 8), strict=True):
+                changed = np.where(mask, np.asarray(value, array.dtype), array)
+                yield f"{named}, which it never reads, is {word}", {position: changed}
+
+
+def _signs(free: dict[int, Array], stays_near: bool) -> Iterator[Change]:
+    signed = {position: array for position, array in free.items() if array.dtype.kind != "u"}
+    sizes = {n: abs(a) + a.dtype.type(0 if stays_near else 2) for n, a in signed.items()}
+    if signed:
+        yield "every input is negative", {position: -size for position, size in sizes.items()}
+        yield "every input is positive", sizes
+        first = min(signed)
+        yield "the first input changes sign", {first: -signed[first]}
+
+
+def _scaled(free: dict[int, Array]) -> Iterator[Change]:
+    if floats := {n: (a * _SCALE).astype(a.dtype) for n, a in free.items() if is_float(a)}:
+        yield f"the inputs are {_SCALE} times as large", floats
+
+
+def _outliers(
+    free: dict[int, Array], outputs: Outputs, tiles: Sequence[int], stays_near: bool
+) -> Iterator[Change]:
+    """Make each slice of each axis the largest, and another the smallest. The edges come first."""
+
+    def along(position: int, axis: int) -> Iterator[Change]:
+        array = free[position]
+        size = array.shape[axis]
+        high, low = _far(array, stays_near, 3)
+        edges = [0, size - 1, *(tile + step for step in (0, -1) for tile in tiles if tile < size)]
+        anywhere = np.random.default_rng(0).permutation(size).tolist()
+        order = list(dict.fromkeys([*edges, *anywhere[: max(_MAX_RUNS.values())]]))
+        for largest, smallest in zip(order, [*order[1:], order[0]], strict=True):
+            changed = array.copy()
+            slices = np.moveaxis(changed, axis, 0)
+            # Within a slice the elements keep their order, so that no two tie.
+            slices[largest] = high + abs(slices[largest])
+            slices[smallest] = low - abs(slices[smallest]) / 2 if low else 0
+            name, other = (
+                element(
+                    outputs.input_names[position],
+                    [index if n == axis else ":" for n in range(array.ndim)],
+                )
+                for index in (largest, smallest)
+            )
+            yield f"{name} is the largest and {other} the smallest", {position: changed}
+
+    axes = [(n, axis) for n, a in free.items() for axis in range(a.ndim) if a.shape[axis] > 1]
+    in_turn = zip_longest(*(along(position, axis) for position, axis in axes))
+    return filter(None, chain.from_iterable(in_turn))
+
+
+def _far(array: Array, stays_near: bool, factor: int) -> tuple[float, float]:
+    """A value above all of the array's, and one below them."""
+    reach = float(abs(array.astype(float)).max())
+    high = reach * factor if is_float(array) and not stays_near else reach + 1
+    return high, 0 if array.dtype.kind == "u" else -high
