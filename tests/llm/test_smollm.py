@@ -1,5 +1,6 @@
 """A real model, beside Transformers. It is downloaded once, and takes 270 MB."""
 
+import gc
 from pathlib import Path
 
 import llama
@@ -53,6 +54,7 @@ def test_a_download_reports_its_bytes_and_draws_no_bars(int8, tmp_path, monkeypa
     assert "%|" not in capfd.readouterr().err
 
     seen.clear()
+    gc.collect()  # A bar that was left open would report again now.
     hub.download(NAME, ["tokenizer.json"], arrived=lambda *sizes: seen.append(sizes))
     assert seen == []
 

@@ -1,7 +1,8 @@
 """Downloads a model's files into Hugging Face's cache."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ def download(
 
     wanted: dict[str, Any] = {"revision": revision, "allow_patterns": files}
     try:
-        return Path(snapshot_download(name, **wanted, tqdm_class=_bar(arrived)))
+        with _reporting_bars(arrived) as bar_class:
+            return Path(snapshot_download(name, **wanted, tqdm_class=bar_class))
     except errors.GatedRepoError:
         advice = "Accept its terms on its page, and then run `hf auth login`."
         raise ValueError(f"Hugging Face gives it only to those who ask. {advice}") from None
@@ -28,17 +30,29 @@ def download(
         raise ConnectionError(f"{name} could not be downloaded ({why}). {advice}") from error
 
 
-def _bar(arrived: Arrived) -> Any:
-    """The hub's own bars are widgets, which a saved notebook shows as errors."""
+@contextmanager
+def _reporting_bars(arrived: Arrived) -> Iterator[type]:
+    """Yield a tqdm class whose bars call `arrived` instead of drawing, until the block ends.
+
+    The hub's own bars are widgets, which a saved notebook shows as errors. The hub also leaves its
+    bars open, and an open bar displays itself once more whenever it is garbage-collected.
+    """
     from tqdm import tqdm
+
+    bars: list[Any] = []
 
     class Reporting(tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)  # which older hubs pass, and tqdm refuses
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+            bars.append(self)
 
         def display(self, *_: Any, **__: Any) -> None:
             if self.unit == "B" and self.n and self.total:
                 arrived(int(self.n), int(self.total))
 
-    return Reporting
+    try:
+        yield Reporting
+    finally:
+        for bar in bars:
+            bar.close()
