@@ -1,9 +1,11 @@
 """What `mk.llm` refuses, and how it reads text."""
 
+import gc
 import json
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 import llama
@@ -12,7 +14,7 @@ import psutil
 import pytest
 
 import mlckit as mk
-from mlckit.library.llm import chat, checkpoint
+from mlckit.library.llm import chat, checkpoint, hub
 
 
 @pytest.fixture
@@ -37,6 +39,8 @@ def folder(tmp_path):
         ({"num_key_value_heads": 3}, "4 heads of 16 over 3"),
         ({"num_hidden_layers": 10**6}, "the limit is 256"),
         ({"rope_theta": 0}, "rope_theta should be a number above 0"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings should be true or false"),
+        ({"eos_token_id": ["2"]}, "eos_token_id should be an integer"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 128}, r"gate_proj.weight is float32\[96, 64\], but config"),
     ],
@@ -54,6 +58,19 @@ def test_a_file_that_is_cut_off_or_missing(folder, file):
         mk.llm(folder)
     (folder / file).rename(folder / "pytorch_model.bin")
     with pytest.raises(ValueError, match=f"It has no {file}"):
+        mk.llm(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("chat_template.jinja", "", "it is empty"),
+        ("tokenizer_config.json", '{"legacy": false,}', "it is not valid JSON.*line 1"),
+    ],
+)
+def test_a_text_file_that_cannot_be_read(folder, file, content, cause):
+    (folder / file).write_text(content)
+    with pytest.raises(ValueError, match=f"{file} is damaged.*{cause}"):
         mk.llm(folder)
 
 
@@ -107,6 +124,32 @@ def test_no_network(tmp_path, monkeypatch):
         code = "import mlckit as mk; mk.llm('some/model')"
         run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert run.stderr.splitlines()[-1].startswith("ConnectionError: some/model could not be down")
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_download_reports_nothing_after_it_ends(tmp_path, monkeypatch, fails):
+    def snapshot_download(name, tqdm_class, **_):
+        bar = tqdm_class(total=9, unit="B", mininterval=0)
+        bar.cycle = bar  # The hub also leaves its bars open, for the garbage collector.
+        bar.update(9)
+        if fails:
+            raise OSError("The connection was reset.")
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    seen = []
+    with suppress(ConnectionError):
+        hub.download("some/model", ["file"], arrived=lambda *sizes: seen.append(sizes))
+    assert seen[-1] == (9, 9)
+    seen.clear()
+    gc.collect()
+    assert seen == []
+
+
+def test_a_null_end_token_falls_back_to_the_configs(folder):
+    (folder / "config.json").write_text(json.dumps(llama.CONFIG | {"eos_token_id": [2, 5]}))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": None}))
+    assert checkpoint.find(folder).config.stops == (2, 5)
 
 
 def test_a_tokenizer_and_its_template(folder):

@@ -61,7 +61,9 @@ def _fill(request: _Request) -> Iterator[_Filled]:
     env.globals |= {"raise_exception": fail, "strftime_now": lambda f: datetime.now().strftime(f)}
     messages = [{"role": "user", "content": request.text}]
     template = env.from_string(_without_training_marks(request.template))
-    yield _Filled(template.render(request.tokens, messages=messages, add_generation_prompt=True))
+    # Templates test `tools is not none`, which is true of an undefined variable.
+    inputs = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
+    yield _Filled(template.render(request.tokens, **inputs))
 
 
 def _without_training_marks(template: str) -> str:

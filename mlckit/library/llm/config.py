@@ -72,10 +72,20 @@ class Config:
             raise ValueError(f"It has {sizes['layers']:,} layers; the limit is {_MAX_LAYERS}.")
         eps = _positive("rms_norm_eps", given.get("rms_norm_eps", 1e-6))
         theta = _positive("rope_theta", rope.get("rope_theta", given.get("rope_theta", 10000)))
-        stops = generation.get("eos_token_id", given.get("eos_token_id"))
-        stops = tuple(n for n in (stops if isinstance(stops, list) else [stops]) if type(n) is int)
-        tied = bool(given.get("tie_word_embeddings"))
-        return cls(**sizes, eps=eps, theta=theta, tied=tied, stops=stops)
+        stops = _token_ids(generation.get("eos_token_id")) or _token_ids(given.get("eos_token_id"))
+        tied = given.get("tie_word_embeddings")
+        if tied not in (None, True, False):
+            raise ValueError(f"Its tie_word_embeddings should be true or false, not {tied!r}.")
+        return cls(**sizes, eps=eps, theta=theta, tied=bool(tied), stops=stops)
+
+
+def _token_ids(value: Any) -> tuple[int, ...]:
+    if value is None:
+        return ()
+    ids = tuple(value) if isinstance(value, list) else (value,)
+    if any(type(n) is not int for n in ids):
+        raise ValueError(f"Its eos_token_id should be an integer or integers, not {value!r}.")
+    return ids
 
 
 def _positive(name: str, value: Any) -> float:

@@ -16,6 +16,7 @@ from mlckit.backends.arrays import allocate_together
 from mlckit.checks.build import build
 from mlckit.checks.kernel import Kernel
 from mlckit.library.llm import checkpoint, graph, weights
+from mlckit.library.llm.config import Config
 from mlckit.library.llm.kernels import Swap, kernels
 from mlckit.library.llm.results import Generation, Summary
 from mlckit.library.progress import Progress
@@ -24,6 +25,10 @@ from mlckit.records.params import Array
 
 BATCH = 32  # tokens of a prompt that share one reading of the weights
 _MB = 10**6
+_UNTIED = (
+    "Its config.json ties lm_head to the embedding, but the two tensors differ. "
+    "The checkpoint's own lm_head is used."
+)
 
 Prompt = str | Sequence[int] | Array
 
@@ -35,14 +40,19 @@ class LanguageModel:
         backend = resolve(target)
         with _naming(name):
             source = checkpoint.find(name)
-            self.config, self._words = source.config, source.words()
-        c = self.config
-        listed = list(weights.of_model(c, format))
-        size = sum(weight.nbytes for weight in listed)
-        converting = 8 * c.vocabulary * c.width  # the embedding, as it is read and as it is packed
-        _require_memory(f"{name} in {format}", size + converting)
-        looked_up = 0 if c.tied else listed[0].nbytes  # a token reads only one row of it
-        summary = Summary(str(name), c, format, size - looked_up, backend.name, backend.note)
+            self._words = source.words()
+        declared = source.config
+
+        def summarize(c: Config) -> Summary:
+            """Describe the model, and raise MemoryError if it does not fit."""
+            sizes = [weight.nbytes for weight in weights.of_model(c, format)]
+            converting = 8 * c.vocabulary * c.width  # the embedding, as it is read and packed
+            _require_memory(f"{name} in {format}", sum(sizes) + converting)
+            looked_up = 0 if c.tied else sizes[0]  # a token reads only one row of it
+            note = backend.note if c.tied == declared.tied else f"{_UNTIED} {backend.note}".strip()
+            return Summary(str(name), c, format, sum(sizes) - looked_up, backend.name, note)
+
+        summary = summarize(declared)  # before the download, which a refusal would waste
 
         with Progress(wanted=True, stays=False) as progress:
 
@@ -56,6 +66,9 @@ class LanguageModel:
             report("reading weights")
             with _naming(name):
                 source.fetch(lambda n, of: report(f"downloading, {n // _MB:,} of {of // _MB:,} MB"))
+                self.config = c = _with_stop(source.config, self._words.end_token)
+                summary = summarize(c)
+                listed = list(weights.of_model(c, format))
                 arrays = weights.load(
                     listed, source.read, lambda n: report(f"reading weights, {n / len(listed):.0%}")
                 )
@@ -103,14 +116,16 @@ class LanguageModel:
         prompted = time.perf_counter()
         new, probabilities = map(list, zip(*steps, strict=True)) if tokens else ([], [])
         speed = len(new) / (time.perf_counter() - prompted) if new else 0.0
-        words = self.decode(new), probabilities, list(self._pieces(iter(new)))
+        pieces = list(self._words.pieces(new, self._context(text_or_ids, ids, chat)))
+        words = "".join(pieces), probabilities, pieces
         where = self.ran_on, self._step.backend.simulated
         return Generation(new, *words, speed, len(ids), prompted - begun, *where)
 
     def stream(self, text_or_ids: Prompt, tokens: int = 64, *, chat: bool = True) -> Iterator[str]:
         """The text of `generate`, piece by piece as it is made."""
-        steps = self._steps(self._ids(text_or_ids, tokens, chat), tokens, stop=True)
-        return self._pieces(token for token, _ in steps)
+        ids = self._ids(text_or_ids, tokens, chat)
+        new = (token for token, _ in self._steps(ids, tokens, stop=True))
+        return self._words.pieces(new, self._context(text_or_ids, ids, chat))
 
     def memory_limit(self) -> float:
         """The tokens a second at which this CPU can just read the weights from memory. Measured."""
@@ -153,17 +168,11 @@ class LanguageModel:
         arrays = allocate_together([((room, *shape), "float32")] * len(names))
         return dict(zip(names, map(kept.keep, arrays), strict=True))
 
-    def _pieces(self, tokens: Iterator[int]) -> Iterator[str]:
-        """A token can be part of a character, which is held back until it is whole."""
-        ids, shown, text = list[int](), 0, ""
-        for token in tokens:
-            ids.append(token)
-            text = self.decode(ids)
-            whole = text.rstrip("\N{REPLACEMENT CHARACTER}")
-            yield whole[shown:]
-            shown = max(shown, len(whole))
-        if text[shown:]:
-            yield text[shown:]
+    def _context(self, prompt: Prompt, ids: Array, chat: bool) -> list[int]:
+        """Return the ids whose text the new tokens continue. A chat answer starts a new text."""
+        if chat and isinstance(prompt, str) and self._words.has_template:
+            return []
+        return list(ids.tolist())
 
     def _ids(self, prompt: Prompt, tokens: int, chat: bool) -> Array:
         if not isinstance(tokens, Integral) or tokens < 0:
@@ -188,6 +197,12 @@ class LanguageModel:
                 f"Token ids run from 0 to {self.config.vocabulary - 1}, not {strays[0]}."
             )
         return ids.astype("int32")
+
+
+def _with_stop(config: Config, token: int | None) -> Config:
+    if token is None or token in config.stops:
+        return config
+    return replace(config, stops=(*config.stops, token))
 
 
 @contextmanager
