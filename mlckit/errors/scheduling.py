@@ -77,6 +77,21 @@ def _is_split_reduction(at: Attempt, block: Block) -> bool:
     return len(writers) > 1 and any(at.reduce_axes(b) and not b.has_init for b in writers)
 
 
+def _was_decomposed(at: Attempt) -> bool:
+    return any(step.kind.name == "DecomposeReduction" for step in at.sch.trace.insts)
+
+
+def _init_without_a_loop(at: Attempt, update: Block) -> Block | None:
+    """The init that decompose_reduction left directly in the given loop, beside its update."""
+    loop = at.loops[0]
+    init, *others = at.inside(loop)
+    if not _was_decomposed(at) or others != [update] or init.writes != update.writes:
+        return None
+    reducing = {loop_id for axis in at.reduce_axes(update) for loop_id in axis.loops}
+    outermost_inside = update.around[len(init.around) :][:1]
+    return init if init.around[-1] == loop.id and reducing & {*outermost_inside} else None
+
+
 @_when("no longer exists")
 def _stale_handle(at: Attempt) -> Lines:
     handle, steps = at.dead[0], list(at.sch.trace.insts)
@@ -173,10 +188,21 @@ def _not_well_declared(at: Attempt) -> Lines:
         done = " It has been split off already." if _is_split_reduction(at, block) else ""
         yield f"{who} has no T.init to split off.{done}"
         yield "Choose a block that has one."
+    elif at.primitive == "vectorize" and (init := _init_without_a_loop(at, block)):
+        loop = at.loops[0]
+        inner = [other.name for other in at.nest.loops_around(block) if loop.id in other.around]
+        yield (
+            f'Block "{init.name}" has no loop of its own to vectorize. Loop {loop.name} is outside '
+            f'the reduction loop {inner[0]}, so it holds "{block.name}" too.'
+        )
+        yield (
+            f"Before decompose_reduction, use reorder to put the loops in the order "
+            f"{', '.join([*inner, loop.name])}. The init then gets its own copy of {loop.name}."
+        )
     elif _is_split_reduction(at, block):
         effect = f'TVM no longer sees "{block.name}" as one whole reduction'
         yield f"The reduction into {outputs} has its init in a block of its own, so {effect}."
-        if any(step.kind.name == "DecomposeReduction" for step in at.sch.trace.insts):
+        if _was_decomposed(at):
             yield f"Call {at.primitive} before decompose_reduction."
         else:
             yield "Set the starting value in T.init, inside the reduction's block."

@@ -81,9 +81,18 @@ def init_split_off(work):
 
 def init_vectorized(work):
     init = writers(work.nest, reduction(work.nest).writes[0])[0]
-    if init_split_off(work) or loops_over(work.nest, init, J)[-1].kind != "vectorized":
-        return "The init does not have a vectorized loop over j yet."
-    return None
+    inner_j = loops_over(work.nest, init, J)[-1]
+    complaint = "The init does not have a vectorized loop over j yet."
+    if init_split_off(work):
+        return complaint
+    if inner_j.kind == "vectorized":
+        return None
+    if inner_j in product_loops(work, J):
+        return (
+            f"{complaint} It shares loop {inner_j.name} with the update.\n"
+            "Before decompose_reduction, use reorder to move the inner part of j inside k."
+        )
+    return complaint
 
 
 SPEC = Spec(
