@@ -8,21 +8,18 @@ from types import ModuleType
 from tvm import te
 
 from mlckit.errors import script
+from mlckit.errors.reductions import SUM, how_to_write
 from mlckit.errors.site import UNKNOWN, Mistake, Site, head, is_tvms, last_name, parts
 from mlckit.text import listed, plural
 
-REDUCE = {
-    "T": "A sum is a loop with a reduce axis: set the element under `with T.init():`, and add to "
-    "it after that, as in Y[vi] += A[vi, vk].",
-    "te": "Make an axis with k = te.reduce_axis((0, n)), and write te.sum(value, axis=k).",
-    "R": "Use R.sum(x, axis=...).",
-}
 _MODULES = {"T": "tvm.script.tirx", "R": "tvm.script.relax", "te": "tvm.te"}
 _INNER = ("", "axis.", "nn.", "op.", "op.nn.")
 _SYNONYMS = {
     **{"maximum": "max", "minimum": "min", "power": "pow", "pow": "power", "fabs": "abs"},
     **{"where": "if_then_else", "float": "float32", "int": "int32", "range": "serial"},
     **{"dot": "matmul", "transpose": "permute_dims", "mul": "multiply", "sub": "subtract"},
+    **{"amax": "max", "amin": "min", "average": "mean", "var": "variance"},
+    **{f"reduce_{name}": name for name in ("sum", "max", "min", "mean", "prod")},
     **dict.fromkeys(("zeros", "empty", "allocate_buffer"), "sblock_alloc_buffer"),
 }
 _TAKE_BUFFERS = ("reads", "writes", "match_buffer", "create_prim_func", "emit_te", "call_te")
@@ -103,7 +100,7 @@ def whole_arrays(site: Site) -> Mistake | None:
     names = {node: last_name(getattr(node, "value", node)) for node in uses}
     indices = _indices(site, whole[0])
     if any(isinstance(node, ast.MatMult) for node in head(line)):
-        return Mistake(line, cause, REDUCE[site.dialect])
+        return Mistake(line, cause, SUM[site.dialect])
     if not indices:
         advice = (
             "Write a loop for each dimension and a block inside, and there index each buffer, as "
@@ -119,7 +116,7 @@ def whole_arrays(site: Site) -> Mistake | None:
         for i in parts(n.slice)
     )
     if not bare:
-        return Mistake(line, cause, f"Put an axis in place of each `:`. {REDUCE[site.dialect]}")
+        return Mistake(line, cause, f"Put an axis in place of each `:`. {SUM[site.dialect]}")
     if any(arrays[name] != len(indices) for name in names.values()):
         return Mistake(line, cause, advice)
     return Mistake(line, cause, advice, {n: f"{names[n]}[{', '.join(indices)}]" for n in uses})
@@ -214,13 +211,6 @@ def operators(site: Site) -> Mistake | None:
     node, prefix = site.node, site.dialect
     if isinstance(node, ast.BinOp):
         left, right = site.text(node.left), site.text(node.right)
-        if isinstance(node.op, ast.Pow) and "** or pow()" in site.message and prefix != "R":
-            if not (site.in_script or site.in_compute):
-                return None
-            call = f"{'T.pow' if site.in_script else 'te.power'}({left}, {right})"
-            return Mistake(
-                node, "TVM's expressions have no `**`.", "Call its function.", {node: call}
-            )
         if isinstance(node.op, ast.MatMult) and prefix == "R" and "for @" in site.message:
             product = f"R.matmul({left}, {right})"
             return Mistake(node, "Relax has no `@`.", "Call its operator.", {node: product})
@@ -272,8 +262,8 @@ def foreign_function(site: Site) -> Mistake | None:
     if name == "len" and call.args:
         shape = f"{site.text(call.args[0])}.shape[0]"
         return Mistake(call, "TVM's arrays have no len.", "Read the shape.", {call: shape})
-    if name in ("sum", "mean", "dot", "matmul") and prefix != "R":
-        return Mistake(call, cause, REDUCE[prefix])
+    if reduction := how_to_write(name, prefix):
+        return Mistake(call, cause, reduction)
     if not (path := in_this_dialect(site, name)):
         return Mistake(call, cause, f"Build it from TVM's own functions, which are under {prefix}.")
     if path.endswith("alloc_buffer"):

@@ -8,6 +8,7 @@ from tvm.error import InternalError
 
 from mlckit.errors import (
     arguments,
+    axes,
     calls,
     compiling,
     elements,
@@ -16,7 +17,9 @@ from mlckit.errors import (
     members,
     names,
     parsing,
+    powers,
     primitives,
+    returns,
     scheduling,
     spellings,
     statements,
@@ -35,9 +38,16 @@ from mlckit.records.findings import Finding
 _UNKNOWN = "TVM raised an error."
 # These read the student's own code. The first to find a mistake wins, so the surest come first.
 _RULES = (
+    returns.indented_too_far,
+    returns.indented_too_little,
+    returns.buffer_from_a_block,
+    returns.missing,
     statements.miscounted,
+    axes.miscounted,
+    axes.unnamed,
     names.undefined,
     members.no_such_member,
+    members.not_a_reduction,
     names.assigned,
     parsing.loop_in_block,
     parsing.empty_number,
@@ -49,7 +59,6 @@ _RULES = (
     kernels.only_named,
     kernels.extent_without_a_list,
     kernels.miscounted_indices,
-    kernels.power_of_two,
     statements.not_in_a_graph,
     primitives.wrong_operand,
     arguments.wrong_lambda,
@@ -58,6 +67,8 @@ _RULES = (
     elements.indexing,
     elements.indexed_number,
     elements.outside_array,
+    powers.double_star,
+    powers.caret,
     elements.operators,
     statements.not_a_loop,
     parsing.known,

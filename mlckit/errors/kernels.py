@@ -54,19 +54,6 @@ def miscounted_indices(site: Site) -> Mistake | None:
     return Mistake(statement, cause, f"Give each extent a name, as in x, y = {what}([32, 4]).")
 
 
-def power_of_two(site: Site) -> Mistake | None:
-    """`2 ** step`, which in a kernel is nearly always a distance between elements."""
-    node = site.node
-    if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow) and _in_a_kernel(site)):
-        return None
-    if site.text(node.left) != "2" or "** or pow()" not in site.message:
-        return None
-    shift = ast.unparse(ast.BinOp(ast.Constant(1), ast.LShift(), node.right))
-    shift = f"({shift})" if isinstance(site.parents[node], ast.BinOp) else shift
-    advice = "For a whole power of 2, shift a 1. For floats there is T.pow."
-    return Mistake(node, "TVM's expressions have no `**`.", advice, {node: shift})
-
-
-def _in_a_kernel(site: Site) -> bool:
+def in_a_kernel(site: Site) -> bool:
     functions = site.around(site.node, ast.FunctionDef)[:1] if site.in_script else []
     return any(last_name(call) in _INDICES for f in functions for call in within(f, ast.Call))

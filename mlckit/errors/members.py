@@ -5,11 +5,12 @@ import importlib.util
 import re
 from types import ModuleType
 
-from tvm import IRModule, ir, s_tir, te, tirx
+from tvm import IRModule, ir, s_tir, te, tirx, topi
 
-from mlckit.errors.elements import REDUCE, in_this_dialect, tvms_name_for
+from mlckit.errors.elements import in_this_dialect, tvms_name_for
 from mlckit.errors.names import closest
-from mlckit.errors.site import Mistake, Site, head, is_tvms, within
+from mlckit.errors.reductions import OTHER_IN_TE, how_to_write
+from mlckit.errors.site import Mistake, Site, head, is_tvms, last_name, within
 from mlckit.ir.handles import is_handle
 
 _PRIMITIVES = {*vars(s_tir.Schedule)} - {"mod", "copy", "get", "show"}
@@ -26,6 +27,9 @@ def no_such_member(site: Site) -> Mistake | None:
     cause, choices = f"{prefix} has no {name}.", dir(owner)
     if "Cannot find the function" in site.message:
         choices = [f.name for f in within(site.around(node, ast.ClassDef)[0], ast.FunctionDef)]
+    elif _describes_elements(site, owner) and (reduction := how_to_write(name, site.dialect)):
+        is_module = isinstance(owner, ModuleType)
+        return Mistake(node, f"There is no {prefix}.{name}." if is_module else cause, reduction)
     elif isinstance(owner, ModuleType) and (mistake := _elsewhere(site, node, owner)):
         return mistake
     elif isinstance(owner, ir.Expr | te.Tensor) and (site.in_script or site.in_compute):
@@ -35,11 +39,37 @@ def no_such_member(site: Site) -> Mistake | None:
         make = f"Make one with sch = mk.schedule({prefix}), and call sch.{name}."
         given = ", ".join([prefix, *map(site.text, getattr(site.parents[node], "args", []))])
         return Mistake(node, cause, f"Write sch.{name}({given})." if is_handle(owner) else make)
-    if close := closest(name, choices):
+    is_reduction = owner is te and _is_given_an_axis(site.parents[node])
+    if close := closest(name, ("sum", "min", "max") if is_reduction else choices):
         return Mistake(node, cause, f"Did you mean {close}?", {node: f"{prefix}.{close}"})
-    if site.in_script or isinstance(owner, s_tir.Schedule):
+    if is_reduction:
+        return Mistake(node, cause, OTHER_IN_TE)
+    if site.in_script or owner is te or isinstance(owner, s_tir.Schedule):
         return Mistake(node, cause, f"dir({prefix}) lists what it has.")
     return None
+
+
+def not_a_reduction(site: Site) -> Mistake | None:
+    """`te.var(x, axis=k)`: TE has the name of NumPy's reduction, but for something else."""
+    call = site.node
+    if not (isinstance(call, ast.Call) and _is_given_an_axis(call)):
+        return None
+    if site.value(call.func) not in (te.var, te.all, te.any):
+        return None
+    cause = f"{site.text(call.func)} is not a reduction, and takes no axis."
+    return Mistake(call, cause, how_to_write(last_name(call), "te") or OTHER_IN_TE)
+
+
+def _is_given_an_axis(call: ast.AST) -> bool:
+    return isinstance(call, ast.Call) and any(keyword.arg == "axis" for keyword in call.keywords)
+
+
+def _describes_elements(site: Site, owner: object) -> bool:
+    """Whether this module or value is used to write TE or TensorIR."""
+    if owner is te or owner is topi or isinstance(owner, te.Tensor):
+        return True
+    is_operand = isinstance(owner, ModuleType | ir.Expr | te.TensorSlice)
+    return is_operand and (site.in_script or site.in_compute)
 
 
 def _elsewhere(site: Site, node: ast.Attribute, module: ModuleType) -> Mistake | None:
@@ -50,8 +80,6 @@ def _elsewhere(site: Site, node: ast.Attribute, module: ModuleType) -> Mistake |
         return Mistake(node, f"{inner} has not been imported.", f"Write import {inner} first.")
     if path := tvms_name_for(name, module):
         return Mistake(node, cause, f"It is {prefix}.{path}.", {node: f"{prefix}.{path}"})
-    if name in ("sum", "mean") and site.dialect == "T":
-        return Mistake(node, f"There is no {prefix}.{name}.", REDUCE["T"])
     if name == "relu" and (site.in_script or site.in_compute):
         return Mistake(node, cause, f"A ReLU of x is {prefix}.max(x, 0).")
     return None

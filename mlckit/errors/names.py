@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 from mlckit.errors import script
-from mlckit.errors.elements import REDUCE, in_this_dialect
+from mlckit.errors.elements import in_this_dialect
+from mlckit.errors.reductions import SUM, how_to_write
 from mlckit.errors.site import Mistake, Site, head, last_name, parts, within
 from mlckit.text import listed
 
@@ -28,7 +29,7 @@ def undefined(site: Site) -> Mistake | None:
     name, found = node.id, script.definitions(site, node, node.id)
     if site.around(node, ast.GeneratorExp):
         cause = "TVMScript cannot read a generator such as `... for x in ...`."
-        return Mistake(node, cause, REDUCE[site.dialect])
+        return Mistake(node, cause, SUM[site.dialect])
     # Python does not hand a function an outer variable whose name the function uses for its own.
     own_header = any(isinstance(s, ast.For) and node in head(s) for s in found)
     if own_header and not isinstance(site.outer.get(name), int):
@@ -100,6 +101,8 @@ def _never_defined(site: Site, node: ast.Name) -> Mistake:
     if isinstance(parent, ast.Attribute) and name in _IMPORTS:
         return Mistake(node, cause, f"Import it first: {_IMPORTS[name]}.")
     if isinstance(parent, ast.Call) and parent.func is node:
+        if reduction := how_to_write(name, site.dialect):
+            return Mistake(node, cause, reduction)
         if path := in_this_dialect(site, name):
             return Mistake(node, cause, "It is one of TVM's.", {node: f"{site.dialect}.{path}"})
     elif isinstance(parent, ast.Call | ast.keyword) and re.fullmatch(_STRINGS, name):

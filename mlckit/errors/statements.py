@@ -42,18 +42,6 @@ def miscounted(site: Site) -> Mistake | None:
                 f"{plural(len(names), 'name')}."
             )
             return Mistake(loop, cause, "Give each loop one name and one extent.")
-    if (
-        isinstance(statement, ast.Assign)
-        and script.declares_axes(statement)
-        and "unpack" in site.message
-    ):
-        names = parts(statement.targets[0])
-        cause = (
-            f"There is not one name on the left for each axis on the right: there are {len(names)}."
-        )
-        return Mistake(
-            statement, cause, "Give each axis one name, one letter and one loop, in T.axis.remap."
-        )
     return None
 
 

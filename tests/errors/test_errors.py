@@ -179,6 +179,11 @@ def test_a_notebook_shows_the_explanation_and_keeps_the_exception(run_cell):
         "mk.show(3)",
         "None.split()",
         "a, b = [1, 2, 3]",
+        "1.5 ^ 2",
+        "np = __import__('numpy')\nnp.ones(2) ^ 2",
+        "def nothing():\n    pass\nlen(nothing())",
+        "def make(n):\n    if n:\n        return te.placeholder((n,))\nmake(0).shape",
+        "def make():\n    te.placeholder((4,))\nA = make()\nA = None\nA.shape",
         "A = te.placeholder((4, 4))\n(lambda row: {}['mine'])(A[0])",
         "class Mine(tvm.s_tir.Schedule):\n    pass\nMine(tvm.IRModule()).spilt",
     ],
@@ -261,6 +266,40 @@ def test_a_mistake_in_a_notebooks_cell_is_quoted_with_its_mend(run_cell):
     )[1]
     assert "At line 5:  Ä[i] = 2 * Ä( i)" in text
     assert "Write:  Ä[i] = 2 * Ä[i]" in text
+
+
+def test_a_missing_return_is_traced_to_an_earlier_cell(run_cell):
+    run_cell("def make():\n    @T.prim_func\n    def f(A: T.Buffer((4,))):\n        A[0] = 1.0")
+    run_cell("program = make()")
+    text = run_cell("program.show()")[1]
+    assert "program is None, because make has no `return`" in text
+    assert "`return f`" in text
+
+
+def test_an_indented_return_is_found_when_an_earlier_cell_has_the_same_name(run_cell):
+    run_cell("@T.prim_func\ndef main(A: T.Buffer((4,))):\n    A[0] = 0.0")
+    text = run_cell("@T.prim_func\ndef main(A: T.Buffer((4,))):\n    A[0] = 1.0\n    return main")[
+        1
+    ]
+    assert "indented inside main" in text
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        # The axis with no name is valid, and the mistake is elsewhere.
+        ("T.axis.spatial(1, 0)\n            Sum[vi] = A[vi]", "There is no buffer Sum"),
+        # A function that is named after an operator does not refer to itself.
+        ("A[vi] = exp(A[vi])", "Write:  A[vi] = T.exp(A[vi])"),
+        ("exp[vi] = A[vi]", "There is no buffer exp"),
+    ],
+)
+def test_a_lookalike_is_not_blamed(run_cell, body, words):
+    text = run_cell(
+        "@T.prim_func(s_tir=True)\ndef exp(A: T.Buffer((4,))):\n    for i in range(4):\n"
+        f"        with T.sblock('A'):\n            vi = T.axis.spatial(4, i)\n            {body}"
+    )[1]
+    assert words in text
 
 
 def test_a_module_of_one_function_needs_no_name():
