@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mlckit import files
-from mlckit.notebook import hints
+from mlckit.notebook import hints, scripts
 
 if TYPE_CHECKING:
     from mlckit.notebook.api import *
@@ -51,6 +51,7 @@ _LIBRARY = {
 
 files.name_a_home()
 hints.install()
+scripts.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,10 @@ def explain_errors(on: bool = True) -> None:
     _on = on
 
 
+def are_on() -> bool:
+    return _on
+
+
 def install() -> None:
     """Wrap IPython's display of tracebacks. `set_custom_exc` would replace others' handlers."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
