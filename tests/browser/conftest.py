@@ -81,6 +81,7 @@ def lab(browser, tmp_path_factory):
     # Its theme follows the page's colour scheme, so one test's choice does not reach the next.
     settings = home / "CONFIG/lab/user-settings/@jupyterlab/apputils-extension"
     settings.mkdir(parents=True)
+    (home / "DATA").mkdir()  # tests sign notebooks there, perhaps before the server has made it
     (settings / "themes.jupyterlab-settings").write_text('{"adaptive-theme": true}')
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     command = [sys.executable, "-m", "mlckit", "lab", home / "course", "--no-browser", *offline]
