@@ -9,7 +9,7 @@ from mlckit.notebook import hints, scripts
 if TYPE_CHECKING:
     from mlckit.notebook.api import *
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "KernelError",
     "Strategy",

@@ -13,7 +13,7 @@ from mlckit.grading.catalogue import Source
 FORMAT = 1
 
 _SCRIPTS = Path(__file__).with_name("gradescope_scripts")
-_NOT_FOR_GRADING = re.compile(r"jupyterlab(?![\w-])")
+_NOT_FOR_GRADING = re.compile(r"(jupyterlab|ipykernel)(?![\w-])")
 _ALWAYS = "python_version > '3'"
 
 
