@@ -11,7 +11,8 @@ LONG := tests/browser/test_every_view.py tests/installed
 lab: $(VENV)/.test  ## open the course; DIR=... chooses your folder, and ARGS=... go to JupyterLab
 	$(BIN)/mlckit lab $(if $(DIR),"$(DIR)") $(ARGS)
 
-test: $(VENV)/.test
+# The notebooks are tested with nbval, through tests/installed/course.py.
+test: $(VENV)/.test  ## the quick tests, and the first lesson
 	$(BIN)/pytest $(PARALLEL) --dist loadscope -m "not slow and not cuda and not windows" tests
 
 test-slow: $(VENV)/.dev environments  ## the other notebooks, the browser, the GPU oracles, and fresh installs

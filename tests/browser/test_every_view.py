@@ -1,7 +1,7 @@
 """Every view of every lesson and demo fits 1280 × 720, in JupyterLab and on slides.
 
-Each notebook runs once, alone and under Colab's versions. `--screenshots DIR` keeps a picture of
-each view, and `--executed DIR` keeps the runs.
+Each notebook runs once, alone, with nbval and under Colab's versions. `--screenshots DIR` keeps a
+picture of each view, and `--executed DIR` keeps the runs.
 """
 
 import sys

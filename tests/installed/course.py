@@ -1,10 +1,16 @@
-"""Runs one of the course's notebooks alone, as Colab opens it."""
+"""Runs one of the course's notebooks alone, as Colab opens it, and tests it with nbval."""
 
+import json
+import os
 import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import nbformat
 from installed import kernels
-from installed.environments import ROOT
+from installed.environments import HERE, ROOT
 
 from mlckit.classroom.lab import course_files
 
@@ -35,8 +41,32 @@ def lacks(html):
                     yield f".{name} of {asset.name}"
 
 
+def run_under_nbval(notebook, python):
+    """Run it in the current folder, in a kernel of that Python, and return it with its outputs.
+
+    nbval gets a pytest process of its own, so that it can use any environment's kernel, and so that
+    pytest-xdist cannot divide the cells among its workers.
+    """
+    path = Path("notebook.ipynb")
+    nbformat.write(notebook, path)
+    with tempfile.TemporaryDirectory() as folder:
+        spec = Path(folder, "kernels/tested/kernel.json")
+        spec.parent.mkdir(parents=True)
+        spec.write_text(json.dumps({"argv": kernels.command(python), "language": "python"}))
+        executed = Path(folder, "executed.ipynb")
+        result = subprocess.run(
+            [sys.executable, HERE / "under_nbval.py", path, executed, spec.parent.name],
+            env=os.environ | {"JUPYTER_PATH": folder, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return nbformat.read(executed, 4)
+
+
 def run_alone(name, python):
-    notebook = kernels.execute(read(name), python)
+    notebook = run_under_nbval(read(name), python)
     assert kernels.errors(notebook) == []
     shown = [output.get("data", {}).get("text/html", "") for output in kernels.outputs(notebook)]
     assert any('class="mk ' in html for html in shown)

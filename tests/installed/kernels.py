@@ -4,10 +4,14 @@ from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 
 
+def command(python):
+    return [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+
+
 def execute(notebook, python):
     """Fill in the notebook's outputs. An error is one of them, and does not stop the run."""
     manager = AsyncKernelManager(kernel_name="python3")
-    manager.kernel_spec.argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    manager.kernel_spec.argv = command(python)
     client = NotebookClient(notebook, manager, allow_errors=True, timeout=900, startup_timeout=300)
     return client.execute(cleanup_kc=True)
 

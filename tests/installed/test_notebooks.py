@@ -1,4 +1,4 @@
-"""Each notebook works alone, as Colab opens it: no folder beside it, and a frame to each output."""
+"""Each notebook passes nbval alone, as on Colab: no file beside it, and a frame to each output."""
 
 import re
 import sys
@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 from helpers import require
-from installed.course import COURSE, LESSONS, WITH_TORCH, lacks, read, run_alone
+from installed.course import COURSE, LESSONS, WITH_TORCH, lacks, read, run_alone, run_under_nbval
 from installed.environments import ROOT
 from markdown_it import MarkdownIt
+from nbformat.v4 import new_code_cell, new_notebook
 
 from mlckit.classroom.authoring.handout import LINKS_ON_COLAB, ON_COLAB
 
@@ -37,6 +38,33 @@ def test_under_colabs_versions(name, python_of):
 @pytest.mark.parametrize("environment", ["oldest", "newest"])
 def test_a_model_at_each_end_of_the_range(environment, python_of):
     run_alone("notebooks/03_end_to_end.ipynb", python_of(environment))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [
+        ("assert 1 + 1 == 3, 'a wrong sum'", "a wrong sum"),
+        # The kit shows this one in its own way, which must still count as an error.
+        ("import mlckit\nfrom tvm import te\nte.mean", "There is no te.mean"),
+    ],
+    ids=["Python's error", "an explained error"],
+)
+def test_a_broken_cell_fails_under_nbval(cell, words):
+    notebook = new_notebook(cells=[new_code_cell("1"), new_code_cell(cell)])
+    with pytest.raises(AssertionError, match=f"(?s)Cell 1: Cell execution caused an exc.*{words}"):
+        run_under_nbval(notebook, sys.executable)
+
+
+@pytest.mark.slow
+def test_the_outputs_of_nbvals_run_are_those_that_jupyter_would_save():
+    cells = [
+        "card = display('working', display_id=True)\ncard.update('done')",
+        "from IPython.display import clear_output\ndisplay('gone')\nclear_output()\n'kept'",
+    ]
+    ran = run_under_nbval(new_notebook(cells=list(map(new_code_cell, cells))), sys.executable)
+    shown = [[output.data["text/plain"] for output in cell.outputs] for cell in ran.cells]
+    assert shown == [["'done'"], ["'kept'"]]
 
 
 @pytest.mark.parametrize("name", COURSE)
