@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mlckit import files
-from mlckit.notebook import hints
+from mlckit.notebook import hints, scripts
 
 if TYPE_CHECKING:
     from mlckit.notebook.api import *
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "KernelError",
     "Strategy",
@@ -51,6 +51,7 @@ _LIBRARY = {
 
 files.name_a_home()
 hints.install()
+scripts.install()
 
 
 def __getattr__(name: str) -> Any:
