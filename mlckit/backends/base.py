@@ -88,7 +88,8 @@ class Proof:
     """
 
     holds: Callable[[Sequence[Array], bool, ShowProgress], bool]
-    reads_data: bool  # and not only the sizes
+    reads_sizes: bool  # or else what it says at one size goes for all
+    reads_data: bool
 
 
 class Executable(ABC):

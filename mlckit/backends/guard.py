@@ -42,6 +42,7 @@ class Guard:
         self._backend = backend
         self._name = name
         self._params = parameters(module)
+        self._varying = [n for n, p in enumerate(self._params) if p.is_symbolic or p.scalar]
         self._proof = cache(partial(backend.proof, module))
         self._safe: set[object] = set()  # the sizes at which every call is safe
         self._proved_once: set[object] = set()
@@ -53,10 +54,8 @@ class Guard:
 
     def is_always_safe(self, given: int) -> bool:
         """Whether one test, made now, covers every call with `given` arguments."""
-        if any(param.is_symbolic or param.scalar for param in self._params):
-            return False
         proof = self._proof(given)
-        if proof is None or proof.reads_data:
+        if proof is None or proof.reads_sizes or proof.reads_data:
             return False
         return proof.holds((), False, lambda share: None)
 
@@ -65,7 +64,9 @@ class Guard:
 
         The arguments are NumPy's arrays, or TVM's tensors and numbers.
         """
-        sizes = given, *map(_size_of, self._params, arguments)
+        # The compiled code itself refuses an argument whose fixed shape is wrong.
+        varying = (n for n in self._varying if n < len(arguments))
+        sizes = given, *[_size_of(self._params[n], arguments[n]) for n in varying]
         if sizes in self._safe:
             return _SAFE
         arrays = list(map(as_array, arguments))
@@ -119,7 +120,7 @@ def require_declared(params: Sequence[Param], arrays: Sequence[Array]) -> None:
 
 def _size_of(param: Param, argument: Any) -> object:
     if not param.scalar:
-        return tuple(argument.shape)
+        return argument.shape
     return None if "float" in param.dtype else int(argument)
 
 

@@ -51,6 +51,14 @@ class GuardedModel(Guarded):
         self._whole = self._compile_whole()
 
     def _compile_whole(self) -> Executable | None:
+        for name in sorted(models.called_directly(self._model.module)):
+            guard = self._functions[name].guard
+            if guard and not guard.is_always_safe(len(parameters(self._model.kernels[name]))):
+                cause = (
+                    f'The graph calls "{name}" without R.call_tir, so its calls cannot be tested.'
+                )
+                advice = "Build the model before CallTIRRewrite, or pass sanitize=False."
+                raise KernelError([Finding("unsupported", cause, advice=advice)])
         if self._backend.simulated:
             return None
         if self._backend.is_gpu or not self._sanitize:

@@ -50,6 +50,11 @@ def on_device(array: Array, form: str, upload: Callable[[Array], Any]) -> Any:
     return kept.forms[form]
 
 
+def known_forms(arrays: Sequence[Array], form: str) -> list[Any]:
+    """What `on_device` has already made of each array, or None."""
+    return [kept and kept.forms.get(form) for kept in map(_keepings.get, map(id, arrays))]
+
+
 def for_a_trial(arrays: Sequence[Array]) -> list[Array]:
     """The same arrays, for a run that must leave a model's state as it was."""
     return [a.view() if (kept := keeping(a)) and kept.is_state else a for a in arrays]

@@ -18,6 +18,13 @@ REMOTE_SECONDS = 60.0  # for one call of a kernel that runs in another process, 
 MAX_REMOTE_BYTES = 10**9  # in that call's arrays, which travel there
 
 
+def rough_seconds(cost: Cost, simulated: bool) -> float:
+    """About how long one run takes. It is a formula, so that no verdict depends on the clock."""
+    if simulated:
+        return 2e-3 + 3e-5 * cost.steps + 2e-8 * cost.statements
+    return 1e-4 + 2e-9 * cost.statements
+
+
 def _too_large(cause: str, advice: str = "Use a smaller size.") -> Finding:
     return Finding("too-large", cause, advice=advice)
 

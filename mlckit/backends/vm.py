@@ -60,12 +60,14 @@ class VirtualMachine(Executable):
         return alone
 
     def _upload(self, call: Call) -> list[Any]:
-        return [self.tensor(n, array) for n, array in enumerate(call.given)]
+        uploaded = enumerate(kept.known_forms(call.given, "tensor"))  # hundreds of weights
+        return [
+            self.tensor(n, call.given[n]) if tensor is None else tensor for n, tensor in uploaded
+        ]
 
     def tensor(self, position: int, array: Array) -> Any:
         """An input on the device. It is copied only if it must be."""
-        if (keeping := kept.keeping(array)) and "tensor" in keeping.forms:
-            return keeping.forms["tensor"]  # hundreds of weights take this way at each call
+        keeping = kept.keeping(array)
         lend = self._on_host and (keeping or (position not in self._written and can_lend(array)))
         copy = partial(tvm.runtime.tensor, device=self._device)
         return kept.on_device(array, "tensor", as_tensor if lend else copy)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from mlckit.backends import limits
 from mlckit.checks.comparison import TestCase
 from mlckit.checks.inputs import as_argument, random_inputs
 from mlckit.checks.reference import Reference, reference_arity
@@ -18,9 +19,10 @@ from mlckit.records.findings import Finding
 from mlckit.records.params import Array, Param, count_inputs
 
 _MAX_SIZES = 24  # values for one symbol
+_MAX_SIZES_OF_A_MODEL = 5  # each of which compiles every kernel again
 _SMALL = 70  # sizes up to this can all vary at once
 _MAX_ELEMENTS = 2**23  # at each other size
-_MAX_STATEMENTS = {False: 3 * 10**8, True: 5 * 10**7}  # the same, by whether it is for a GPU
+_MAX_SECONDS = 2  # for a run at each, by a rough estimate
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Cases:
                 sizes = (size for param in parameters(sized) for size in param.shape)
                 if violates_assumptions(sized) or any(isinstance(n, int) and n < 1 for n in sizes):
                     continue
-                if read_cost(sized).statements > _MAX_STATEMENTS[on_gpu]:
+                if limits.rough_seconds(read_cost(sized), on_gpu) > _MAX_SECONDS:
                     yield label, None
                     continue
             try:
@@ -104,10 +106,11 @@ def _choices(module: Module, symbols: Sequence[int]) -> Iterator[dict[int, int]]
     """Values for some symbols, so that each is below, at and past each of the program's tiles."""
     if not symbols or not function_names(module):  # a model of operators has only TVM's loops
         return
-    tiles = tile_sizes(module)
+    tiles = tile_sizes(module, symbolic_only=True)
     by_priority = [1, *(2 * size + 1 for size in tiles[-1:])]
-    by_priority += [size + offset for offset in (1, 0, -1) for size in tiles]
-    values = sorted(list(dict.fromkeys(by_priority))[:_MAX_SIZES])
+    by_priority += [size + offset for offset in (1, 0, -1) for size in reversed(tiles)]
+    most = _MAX_SIZES_OF_A_MODEL if is_model(module) else _MAX_SIZES
+    values = sorted(list(dict.fromkeys(by_priority))[:most])
     small = [value for value in values if value <= _SMALL]
     for first in range(len(small)):
         yield {symbol: small[(first + n) % len(small)] for n, symbol in enumerate(symbols)}

@@ -37,6 +37,10 @@ Index = tuple[int, ...]
 class Probe(Protocol):
     """What can be learnt by reading the program, and by running it again."""
 
+    @property
+    def usual_case(self) -> TestCase:
+        """The case on which to measure dependence. Unusual inputs can leave a result stuck."""
+
     def suspects(self) -> Sequence[Suspect]: ...
 
     def dependence(self, position: int, index: Index) -> Masks | None: ...
@@ -68,7 +72,7 @@ def wrong_result(
 
     finding = wrong_values(mismatch, mismatch.workable)
     first = first_marked(mismatch.workable)[0]
-    wanted = in_the_reference(case, mismatch, outputs, first)
+    wanted = in_the_reference(probe.usual_case if probe else case, mismatch, outputs, first)
     found = probe.dependence(mismatch.position, first) if probe and wanted else None
     differences = list(_differences(outputs.input_names, wanted, found))
     for suspect in probe.suspects() if probe else ():
@@ -83,7 +87,7 @@ def wrong_result(
         lines += [each.evidence(element(mismatch.name, first)) for each in differences]
         advice = "\n".join(dict.fromkeys(each.advice() for each in differences))
         return replace(finding, evidence="\n".join(lines), advice=advice)
-    if pattern:
+    if pattern and is_float(mismatch.got):  # a few integers fit a pattern too easily
         return replace(finding, advice=pattern)
     if found and any(mask.any() for mask in found):
         lines.append("The first depends on the right input elements, so check the arithmetic.")

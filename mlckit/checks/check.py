@@ -96,7 +96,7 @@ def _at_other_sizes(
         if case is None:
             too_large.append(label)
             continue
-        other = replace(checker, case=case)
+        other = replace(checker, case=case, is_first_size=False)
         report = other.report(saved)
         if any(finding.kind == "too-large" for finding in report.findings):
             too_large.append(label)

@@ -63,6 +63,7 @@ class Checker:
     same_dtypes: bool = False  # whether the outputs must have the reference's dtypes
     may_call: Sequence[str] | None = None  # the outside functions that are allowed; None for all
     explains: bool = True  # whether to look for the cause of wrong values
+    is_first_size: bool = True  # at the others, fewer inputs are tried
 
     def report(self, saved: str) -> Report:
         report, stage, as_written = Report((), self.backend.name), None, None
@@ -135,6 +136,8 @@ class Checker:
             return []
         try:
             findings = self._on_variants(saved, uses, outputs)
+            if not self.is_first_size:
+                return findings
             if not findings and (wide := with_wide_integers(self.case, uses.inputs, outputs)):
                 findings = self._on_wide_integers(saved, wide, outputs)
             ways = ways_to_overflow(uses, outputs)
@@ -147,7 +150,7 @@ class Checker:
         return findings
 
     def _on_variants(self, saved: str, uses: Uses, outputs: Outputs) -> list[Finding]:
-        tried = variants(self.case, uses, outputs, self.backend.simulated)
+        tried = variants(self.case, uses, outputs, self.is_first_size)
         results = self._run_again(saved, [variant.case for variant in tried], outputs)
         closer_looks = 0
         for variant, got in zip(tried, results, strict=True):
@@ -217,6 +220,10 @@ class _Probe:
         request = RunRequest(self.saved, checker.backend, self.case.inputs)
         return list(supervised(checker.worker, look_closer, request, checker.timeout))
 
+    @property
+    def usual_case(self) -> TestCase:
+        return self.checker.case
+
     def in_float64(self) -> Sequence[Array] | None:
         return _shaped_like(self.outputs.arrays, self._closer_look)
 
@@ -224,7 +231,8 @@ class _Probe:
         return [message for message in self._closer_look if isinstance(message, Suspect)]
 
     def dependence(self, position: int, index: tuple[int, ...]) -> Masks | None:
-        checker, inputs = self.checker, self.case.inputs
+        checker = self.checker
+        inputs = self.usual_case.inputs
         fixed = [*self.case.fixed, *self.outputs.steering]
         request = DependenceRequest(
             self.saved, checker.backend, inputs, position, index, fixed, sanitize=checker.sanitize

@@ -35,7 +35,7 @@ class Outputs:
     reduction_length: int  # how many roundings can pile up in one element
     arithmetic: Sequence[str]  # the dtypes that it calculates in
     input_names: Sequence[str] = ()
-    statements: int = 0  # that it runs
+    rough_seconds: float = 0  # for one run
     unread: Sequence[Array] = ()  # for each input, if known, the elements that it never reads
     steering: Sequence[int] = ()  # the integer inputs that are indices, divisors or lengths
 

@@ -3,6 +3,7 @@
 It treats the program and the reference alike, as functions of arrays, so it works on any target.
 """
 
+import itertools
 import time
 from collections.abc import Callable, Container, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ Masks = Sequence[Array]  # for each input, the elements that matter
 
 SECONDS = 3.0  # for one search
 _FEWEST_RUNS = 100  # that a search is likely to need
+_MAX_RUNS = 3000
 _BRANCHES = 4
 _MAX_RESOLVED = 128  # elements in a box that is searched one by one, and not only along its axes
 
@@ -37,6 +39,7 @@ def dependence(
     is_repeatable = element(inputs) == value  # which NaN is not
     if not is_repeatable or (time.monotonic() - began) * _FEWEST_RUNS > SECONDS:
         return None
+    runs = itertools.count()
 
     def mask_of(position: int) -> Array:
         array = inputs[position]
@@ -44,7 +47,7 @@ def dependence(
 
         def matters(where: Any) -> bool:
             for extreme in extremes:
-                if time.monotonic() - began > SECONDS:
+                if next(runs) > _MAX_RUNS or time.monotonic() - began > SECONDS:
                     raise _OutOfTime
                 changed = array.copy()
                 changed[where] = extreme[where]

@@ -25,7 +25,7 @@ from mlckit.errors.explain import as_finding
 from mlckit.ir import program as programs
 from mlckit.ir.blocks import stores_without_axes
 from mlckit.ir.calls import outside_calls
-from mlckit.ir.cost import read_cost
+from mlckit.ir.cost import Cost, read_cost
 from mlckit.ir.program import Module, function_names, is_model
 from mlckit.ir.uses import Uses, read_uses
 from mlckit.records.findings import BLOCK_KINDS, WARNINGS, Finding, KernelError, Unsupported
@@ -124,7 +124,7 @@ def _run(function: GuardedFunction, call: Call) -> Iterator[Message]:
                 cost.reduction_length,
                 cost.arithmetic,
                 names[:count],
-                cost.statements,
+                limits.rough_seconds(cost, function.backend.simulated),
                 unread,
             )
 
@@ -143,9 +143,9 @@ def _check_model(module: Module, request: CheckRequest) -> Iterator[Message]:
     yield Stage("making a kernel for each operator")
     model = LegalizedModel(module, backend)
 
+    each = _KernelChecks(function_names(module), request)
     if request.sanitize or backend.simulated:
         yield Stage("testing each kernel")
-        each = _KernelChecks(function_names(module), request)
         try:
             outcome = KernelByKernel(model).run(call, each.check)
         except _NoResult:
@@ -163,8 +163,8 @@ def _check_model(module: Module, request: CheckRequest) -> Iterator[Message]:
     length = max(sum(cost.reduction_length for cost in costs), *(a.size for a in call.given), 1)
     dtypes = sorted({dtype for cost in costs for dtype in cost.arithmetic})
     inputs = [param.name for param in call.params[: len(call.given)]]
-    statements = sum(cost.statements for cost in costs)
-    outputs = Outputs(numbered("result", len(results)), results, length, dtypes, inputs, statements)
+    seconds = sum(limits.rough_seconds(c, backend.simulated) for c in each.costs or costs)
+    outputs = Outputs(numbered("result", len(results)), results, length, dtypes, inputs, seconds)
     yield wrong_model_results(results, request.outputs) or outputs
     yield read_uses(model.module, {})
 
@@ -178,11 +178,13 @@ class _KernelChecks:
         self.findings: list[Finding] = []
         self.launches: list[Launch] = []
         self.notes: list[str] = []
+        self.costs: list[Cost] = []  # of each call
 
     def check(self, name: str, call: Call, expected: Sequence[Array]) -> Sequence[Array]:
         wanted = [(array.shape, array.dtype.name) for array in expected]
         request = replace(self._request, inputs=call.given, outputs=wanted)
         function = function_for(call, request)
+        self.costs.append(call.cost)
 
         def messages() -> Iterator[Message]:
             if call.in_place:  # it is meant to change its inputs, and has no result to review

@@ -17,10 +17,13 @@ from mlckit.ir.uses import Uses
 from mlckit.records.elements import element, some_elements
 from mlckit.records.params import Array
 
-_STATEMENTS = {False: 5 * 10**7, True: 5 * 10**6}  # for all the runs, by whether they are simulated
-_MAX_RUNS = {False: 200, True: 64}
-_STATEMENTS_AN_ELEMENT = 20  # that it costs to make, send and compare one
-_ALWAYS_RUN = 12  # however large the program, if its result rests on few elements
+_SECONDS = 0.4  # for all the runs at a program's first size, by a rough estimate
+_SECONDS_AT_OTHER_SIZES = 0.02
+_SECONDS_A_RUN = 5e-4  # to make, send and compare its arrays, and then so much for each element
+_SECONDS_AN_ELEMENT = 1e-7
+_MAX_RUNS = 200
+_FEWEST_RUNS = 8  # however large the program, if its result rests on few elements
+_FEWEST_RUNS_AT_OTHER_SIZES = 2
 _FEW_OUTPUTS = 64
 _SCALE = 8
 
@@ -34,7 +37,7 @@ class Variant:
 Change = tuple[str, dict[int, Array]]  # its description, and the new inputs by their positions
 
 
-def variants(case: TestCase, uses: Uses, outputs: Outputs, simulated: bool) -> list[Variant]:
+def variants(case: TestCase, uses: Uses, outputs: Outputs, is_first_size: bool) -> list[Variant]:
     """The cases to try on a program that is right on `case`, the most telling first."""
     free = {
         position: array
@@ -42,28 +45,35 @@ def variants(case: TestCase, uses: Uses, outputs: Outputs, simulated: bool) -> l
         if position not in (*case.fixed, *outputs.steering)
         if array.ndim and array.size and array.dtype.kind != "b"
     }
-    elements = sum(array.size for array in (*case.inputs, *outputs.arrays))
-    affordable = _STATEMENTS[simulated] // max(
-        1, outputs.statements, elements * _STATEMENTS_AN_ELEMENT
-    )
-    if uses.selects or sum(array.size for array in outputs.arrays) < _FEW_OUTPUTS:
-        affordable = max(affordable, _ALWAYS_RUN)
     # An approximation may hold only in the usual range, and an exponential soon overflows.
     stays_near = case.tolerance is not None
-    changes = _signs(free, stays_near)
-    if not (stays_near or uses.takes_exp):
-        changes = chain(changes, _scaled(free))
+    changes: Iterator[Change] = iter(())
+    if is_first_size:
+        changes = _signs(free, stays_near)
+        if not (stays_near or uses.takes_exp):
+            changes = chain(changes, _scaled(free))
     if uses.selects:
         changes = chain(changes, _outliers(free, outputs, uses.tile_sizes, stays_near))
-    affordable = min(affordable, _MAX_RUNS[simulated]) if affordable >= 4 else 0
 
     found = []
     for change in _unread(free, outputs, stays_near):
         variant = _variant(case, outputs, change)
         if variant and not all(map(np.array_equal, variant.case.expected, case.expected)):
             found.append(variant)
-    made = (_variant(case, outputs, change) for change in islice(changes, affordable))
+    runs = _affordable_runs(case, uses, outputs, is_first_size)
+    made = (_variant(case, outputs, change) for change in islice(changes, runs))
     return [*found, *filter(None, made)]
+
+
+def _affordable_runs(case: TestCase, uses: Uses, outputs: Outputs, is_first_size: bool) -> int:
+    elements = sum(array.size for array in (*case.inputs, *outputs.arrays))
+    each = outputs.rough_seconds + _SECONDS_A_RUN + elements * _SECONDS_AN_ELEMENT
+    if not is_first_size:
+        return max(_FEWEST_RUNS_AT_OTHER_SIZES, int(_SECONDS_AT_OTHER_SIZES / each))
+    runs = min(_MAX_RUNS, int(_SECONDS / each))
+    if uses.selects or sum(array.size for array in outputs.arrays) < _FEW_OUTPUTS:
+        return max(runs, _FEWEST_RUNS)
+    return runs if runs >= _FEWEST_RUNS else 0  # so many outputs show most bugs as they are
 
 
 def _variant(case: TestCase, outputs: Outputs, change: Change) -> Variant | None:
@@ -118,7 +128,7 @@ def _outliers(
         high, low = _far(array, stays_near, 3)
         edges = [0, size - 1, *(tile + step for step in (0, -1) for tile in tiles if tile < size)]
         anywhere = np.random.default_rng(0).permutation(size).tolist()
-        order = list(dict.fromkeys([*edges, *anywhere[: max(_MAX_RUNS.values())]]))
+        order = list(dict.fromkeys([*edges, *anywhere[:_MAX_RUNS]]))
         for largest, smallest in zip(order, [*order[1:], order[0]], strict=True):
             changed = array.copy()
             slices = np.moveaxis(changed, axis, 0)

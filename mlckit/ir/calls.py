@@ -5,7 +5,7 @@ import re
 import tvm
 from tvm import relax, s_tir, tirx
 
-from mlckit.ir.nodes import Node, find, op_name
+from mlckit.ir.nodes import Node, find, key, op_name
 from mlckit.ir.program import Module, function_names
 
 _LEAVES = re.compile(r"call|extern|packed|llvm|asm|TVMBackend|tvm_struct")
@@ -29,7 +29,9 @@ def outside_calls(module: Module, graphs_only: bool = False) -> set[str]:
 
 def opaque_calls(module: Module) -> set[str]:
     """Name each call in the TensorIR functions whose effect on memory is unknown."""
-    calls = find([module[name].body for name in function_names(module)], tvm.ir.Call)
+    bodies = [module[name].body for name in function_names(module)]
+    aliased = {key(declaration.data) for declaration in find(bodies, tirx.DeclBuffer)}
+    calls = [call for call in find(bodies, tvm.ir.Call) if key(call) not in aliased]
     has_own_code = bool(imports_code(module))
     opaque = [c for c in calls if not is_pure(c, has_own_code) and op_name(c) not in _STATEMENTS]
     leaving = [call for call in opaque if _leaves(module, call)]  # the rest only make its pointers

@@ -110,6 +110,13 @@ def given_counts(model: Module) -> dict[str, set[int]]:
     return counts
 
 
+def called_directly(model: Module) -> set[str]:
+    """The kernels that a graph calls as plain functions, as it does once call_tir is lowered."""
+    calls = find([model[name] for name in graph_names(model)], tvm.ir.Call)
+    names = {op_name(call) for call in calls if isinstance(call.op, tvm.ir.GlobalVar)}
+    return names & set(function_names(model))
+
+
 def has_fixed_calls(model: Module) -> bool:
     """Whether the shapes of the inputs decide which kernels run, and at which sizes."""
     return not find([model[name] for name in graph_names(model)], relax.If, relax.MatchCast)

@@ -1,4 +1,4 @@
-"""Finds the numbers at which a program's behaviour can change, as its symbolic sizes grow."""
+"""Finds the numbers along an axis at which a program's behaviour can change."""
 
 import math
 
@@ -7,8 +7,9 @@ from tvm import s_tir, tirx
 
 from mlckit.ir import nodes
 from mlckit.ir.by_hand import with_launches
-from mlckit.ir.nodes import DIVISIONS, Node, constant, find, loops_in, op_name
+from mlckit.ir.nodes import DIVISIONS, Node, constant, find, key, loads, op_name, variables
 from mlckit.ir.program import Module, function_names, isolate
+from mlckit.ir.signature import size_variables
 
 _SIZING = (
     *DIVISIONS,
@@ -24,33 +25,62 @@ _SIZING = (
 )
 
 
-def tile_sizes(module: Module) -> list[int]:
-    """The lengths of the tiles, blocks and scratch buffers of each function, in rising order."""
+def tile_sizes(module: Module, symbolic_only: bool) -> list[int]:
+    """The lengths of the tiles, blocks and scratch buffers along any axis, or the symbolic ones."""
     found: set[int] = set()
     for name in function_names(module):
-        found |= _in_function(with_launches(isolate(module, name))["main"])
+        found |= _in_function(with_launches(isolate(module, name))["main"], symbolic_only)
     return sorted(size for size in found if size > 1)
 
 
-def _in_function(func: Node) -> set[int]:
+def _in_function(func: Node, symbolic_only: bool) -> set[int]:
     body = nodes.launches_as_loops(func.body)
-    scratch = [buffer for block in find(body, s_tir.SBlock) for buffer in block.alloc_buffers]
-    scratch += [allocation.buffer for allocation in find(body, tirx.AllocBuffer)]
-    numbers = [size for buffer in scratch for size in buffer.shape]
-    for op in find(body, *_SIZING):
-        numbers += [op.a, op.b]
-    numbers += [loop.step for loop in find(body, tirx.For)]
-    found = {constant(number) or 0 for number in numbers}
-    found |= {2 ** min(constant(op.b) or 0, 30) for op in find(body, tirx.LShift, tirx.RShift)}
+    symbols = set(map(key, size_variables(func)))
+    extents = {key(loop.loop_var): constant(loop.extent) or 1 for loop in find(body, tirx.For)}
+    definitions = _definitions(body)
 
-    # A loop as long as a fixed axis is no tile. The others are, alone and multiplied together.
-    axes = {constant(size) for p in func.params if tirx.is_buffer_var(p) for size in p.shape}
-    for stmt, path in nodes.walk(body):
-        if isinstance(stmt, tirx.BufferStore | tirx.Evaluate):
-            extents = [constant(loop.extent) or 1 for loop in loops_in(path)]
-            extents = [extent for extent in extents if extent not in axes]
-            found |= {*extents, math.prod(extents)}
+    # Each index with the length of its axis, and each condition.
+    roots: list[tuple[Node, Node]] = [(each, None) for each in _conditions(body)]
+    for load in loads(body):
+        roots += zip(load.indices, load.source.shape, strict=True)
+    for store in find(body, tirx.BufferStore):
+        roots += zip(store.indices, store.buffer.shape, strict=True)
+
+    found: set[int] = set()
+    for root, length in roots:
+        parts, used = [root], set[int]()
+        while new := variables(parts) - used:
+            used |= new
+            parts += [value for var in new for value in definitions.get(var, ())]
+        if symbolic_only and not symbols & (used | variables([length])):
+            continue
+        loops = [extents[var] for var in used & extents.keys()]
+        numbers = [side for op in find(parts, *_SIZING) for side in (op.a, op.b)]
+        found |= {constant(number) or 0 for number in (*numbers, *parts, length)}
+        found |= {2 ** min(constant(op.b) or 0, 30) for op in find(parts, tirx.LShift, tirx.RShift)}
+        found.add(math.prod(loops))
     return found
+
+
+def _definitions(body: Node) -> dict[int, list[Node]]:
+    """The expressions from which each loop, axis and integer variable takes its values."""
+    found: dict[int, list[Node]] = {}
+    for stmt, _ in nodes.walk(body):
+        pairs = nodes.definitions(stmt)
+        if isinstance(stmt, tirx.For):
+            pairs = [(stmt.loop_var, part) for part in (stmt.min, stmt.extent, stmt.step)]
+        elif isinstance(stmt, tirx.BufferStore) and "int" in str(stmt.buffer.dtype):
+            pairs = [(stmt.buffer, stmt.value)]
+        for var, value in pairs:
+            found.setdefault(key(var), []).append(value)
+    return found
+
+
+def _conditions(body: Node) -> list[Node]:
+    found = [each.condition for each in find(body, tirx.IfThenElse, tirx.While, tirx.Select)]
+    found += [realize.predicate for realize in find(body, s_tir.SBlockRealize)]
+    calls = find(body, tvm.ir.Call)
+    return found + [call.args[0] for call in calls if op_name(call) == "if_then_else"]
 
 
 def violates_assumptions(sized: Module) -> bool:

@@ -50,7 +50,7 @@ def read_uses(module: Module, sizes: dict[int, int]) -> Uses:
     bodies = [module[name].body for name in function_names(module)]
     takes_exp = any(op_name(call) in _EXPONENTIALS for call in find(bodies, tvm.ir.Call))
     selects = any(map(_selects, bodies))
-    tiles = tuple(tile_sizes(module)) if selects else ()
+    tiles = tuple(tile_sizes(module, symbolic_only=False)) if selects else ()
     if not any("int" in param.dtype for param in parameters(module)):
         return Uses((Use(),) * len(module["main"].params), takes_exp, selects, tiles)
     inputs = _in_model(module) if is_model(module) else _in_function(module, sizes)

@@ -16,6 +16,7 @@ def main(X: T.Buffer((8, 8)), N: T.Buffer((8,), "int32"), O: T.Buffer((8, 8))):
 """
 COPY = "for i, j in T.grid(8, 8):\n    O[i, j] = X[i, j]\n"
 INDICES = np.array([3, 1, 4, 1, 5, 0, 2, 8], "int32")
+IN_A_RUN = ("out-of-bounds", "uninitialized-read", "race", "division-by-zero", "unwritten-output")
 
 
 def parse(body):
@@ -73,7 +74,12 @@ FAULTS = {
         "writes O[0, 8]",
     ),
     "past a view": (
-        COPY + nest('with T.sblock("b"):', "V = T.match_buffer(O[2, 0:4], (4,))", "V[5] = 0"),
+        COPY
+        + nest(
+            'with T.sblock("b"):',
+            "V = T.match_buffer(O[2, 0:4], (4,), offset_factor=1)",
+            "V[5] = 0",
+        ),
         "out-of-bounds",
         "V[5]",
     ),
@@ -256,6 +262,14 @@ def test_a_fault_is_found_and_placed(name):
     assert words in first.message
 
 
+@pytest.mark.parametrize("name", [name for name in FAULTS if FAULTS[name][1] in IN_A_RUN])
+def test_a_built_kernel_refuses_the_same_faults(name):
+    body, kind, _ = FAULTS[name]
+    with pytest.raises(mk.KernelError) as caught:
+        mk.build(parse(body))(np.arange(64, dtype="float32").reshape(8, 8), INDICES)
+    assert kind in kinds(caught.value)
+
+
 RIGHT = {
     "guarded by if_then_else": nest(
         GRID, "O[i, j] = X[i, j] + 1e-30 * T.if_then_else(j < 7, X[i, j + 1], 0)"
@@ -316,6 +330,8 @@ RIGHT = {
 @pytest.mark.parametrize("name", RIGHT)
 def test_right_programs_raise_no_alarm(name):
     assert check(RIGHT[name]).findings == ()
+    x = np.arange(64, dtype="float32").reshape(8, 8)
+    np.testing.assert_allclose(mk.build(parse(RIGHT[name]))(x, INDICES), x, atol=1e-20)
 
 
 @pytest.mark.parametrize("kind", "SR")

@@ -183,7 +183,11 @@ def random_call(n, rng):
     return x, ids
 
 
-@pytest.mark.parametrize("wrap", [lambda func: func, as_model], ids=["function", "model"])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda func: func, pytest.param(as_model, marks=pytest.mark.slow)],
+    ids=["function", "model"],
+)
 @pytest.mark.parametrize("name", PLANTED)
 def test_random_calls_are_right_or_refused(name, wrap):
     body, reference, has_no_bug = PLANTED[name]
@@ -211,7 +215,7 @@ def sanitizer_runs(monkeypatch):
     "body",
     [
         "for i in T.parallel(n):\n    O[i] = X[Ids[i]]",
-        "for i in range(n):\n    if X[i] > 0.0:\n        O[i] = X[i]\n    else:\n        O[i] = 0.0",
+        "for i in range(n):\n    if X[i] > 0:\n        O[i] = X[i]\n    else:\n        O[i] = 0",
         "for i in range(n):\n    O[i] = X[T.min(T.max(Ids[i], 0), n - 1)]",
     ],
 )
@@ -257,7 +261,7 @@ def test_a_slow_test_shows_its_progress(monkeypatch):
     assert "sanitize=False" in repr(shown[-1]) and "% done" in shown[-1]._repr_html_()
 
 
-def test_a_view_of_a_gather_on_the_simulator_is_tested_at_each_call():
+def test_a_gather_on_the_simulator_is_tested_at_each_call():
     table, ids = te.placeholder((4, 8), name="Table"), te.placeholder((4,), "int32", name="Ids")
     sch = mk.schedule([table, ids, te.compute((4,), lambda i: table[i, ids[i]], name="Y")])
     sch.bind(*sch.get_loops("Y"), "threadIdx.x")
@@ -297,6 +301,7 @@ def test_a_pure_outside_function_is_followed():
         kernel([0, 0], [1, 2])
 
 
+@pytest.mark.slow
 def test_code_that_takes_a_pointer_runs_in_another_process():
     copy = 'T.call_extern("int32", "memcpy", O.data, X.data, T.int64(Ids[0]))'
     with pytest.warns(UserWarning, match="inside memcpy"):
@@ -307,6 +312,32 @@ def test_code_that_takes_a_pointer_runs_in_another_process():
             kernel([1, 2], [size, 0])
         assert kinds(caught.value) == [kind]
     assert kernel([3, 4], [8, 0]).tolist() == [3, 4]
+
+
+@pytest.mark.slow
+def test_a_stack_overflow_spares_the_caller():
+    kernel = mk.build(
+        parse("""
+        S = T.alloc_buffer((30_000_000,), scope="local")
+        for i in range(30_000_000):
+            S[i] = X[i % n]
+        for i in range(n):
+            O[i] = S[Ids[i]]
+        """)
+    )
+    with pytest.raises(mk.KernelError, match="crash"):
+        kernel([1, 2], [0, 1])
+
+
+def test_what_cannot_be_followed_is_refused():
+    func = parse("""
+    Bits = T.decl_buffer((n,), "int32", data=X.data)
+    for i in range(n):
+        O[i] = T.float32(Bits[i])
+    """)
+    with pytest.raises(mk.KernelError, match=r"(?s)unsupported.*sanitize=False"):
+        mk.build(func)([0], [0])
+    assert mk.build(func, sanitize=False)([0], [0]) == 0
 
 
 def test_a_model_names_the_kernel_that_it_calls_with_other_shapes():
@@ -330,6 +361,21 @@ def test_one_of_tvms_own_operators_is_guarded_too():
     assert kernel(table, [3, 0]).shape == (2, 2)
     with pytest.raises(mk.KernelError, match='function "take"'):
         kernel(table, [3, 4])
+
+
+def test_a_lowered_graph_runs_only_if_its_kernels_are_safe_for_any_input():
+    def lowered(model):
+        passes = relax.transform
+        stages = passes.LegalizeOps, passes.ToNonDataflow, passes.RemovePurityChecking
+        return tvm.transform.Sequential([*(p() for p in stages), passes.CallTIRRewrite()])(model)
+
+    @R.function
+    def negate(x: R.Tensor((2,), "float32")):
+        return R.negative(x)
+
+    assert mk.build(lowered(tvm.IRModule({"main": negate})))([1, 2]).tolist() == [-1, -2]
+    with pytest.raises(mk.KernelError, match='calls "take" without'):
+        mk.build(lowered(tvm.IRModule({"main": lookup})))
 
 
 def test_threads_can_build_and_share_kernels():

@@ -86,7 +86,7 @@ def drops_a_lane():
     return [X, te.compute((), lambda: te.max(part[r], r), "M")]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
 @pytest.mark.parametrize(
     ("program", "words"),
     [
@@ -108,6 +108,21 @@ def test_a_right_maximum_and_minimum_pass(dtype):
     X = te.placeholder((3, 40), dtype, "X")
     program = [X, topi.max(X, 1), topi.min(X, 1)]
     assert kinds(mk.check(program, lambda x: (x.max(1), x.min(1)))) == []
+
+
+def test_an_argmax_that_starts_at_zero_fails_with_no_false_cause():
+    @T.prim_func(s_tir=True)
+    def main(A: T.Buffer((20,)), O: T.Buffer((1,), "int64")):
+        best = T.float32(0)
+        O[0] = 0
+        for i in range(20):
+            if A[i] > best:
+                best = A[i]
+                O[0] = i
+
+    (finding,) = mk.check(main, lambda a: a.argmax()).findings
+    assert "every input is negative" in finding.evidence
+    assert "by hand" in finding.advice
 
 
 def test_a_threshold_that_random_values_never_reach():

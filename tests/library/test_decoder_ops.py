@@ -119,7 +119,11 @@ def two_layers(rows):
 
 
 @pytest.mark.parametrize("target", ["cpu", "sim"])
-@pytest.mark.parametrize("rows", [8, tvm.tirx.Var("n", "int64")], ids=["fixed", "symbolic"])
+@pytest.mark.parametrize(
+    "rows",
+    [8, pytest.param(tvm.tirx.Var("n", "int64"), marks=pytest.mark.slow)],
+    ids=["fixed", "symbolic"],
+)
 def test_a_model_is_fused_and_scheduled(rows, target):
     def reference(x, w, b, v):
         scores = np.maximum(x @ w.T + b, 0) @ v

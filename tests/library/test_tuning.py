@@ -165,7 +165,9 @@ def test_when_every_trial_fails_it_says_why():
     def for_a_gpu(sch):
         sch.bind(sch.get_loops("copy")[0], "threadIdx.x")
 
-    with pytest.raises(TuningError, match=r"(?s)No trial.*1 × error.*threadIdx\.x") as caught:
+    with pytest.raises(
+        TuningError, match=r"(?s)No trial.*1 × thread-binding.*threadIdx\.x"
+    ) as caught:
         tune(copy_program, for_a_gpu)
     assert len(caught.value.history) == 1
 

@@ -1,6 +1,7 @@
 """`mk.llm` on tiny random models, against NumPy."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import llama
@@ -9,6 +10,7 @@ import pytest
 from helpers import Page, require, require_device
 from safetensors.numpy import save_file
 from tvm import relax
+from tvm.script import tirx as T
 
 import mlckit as mk
 from mlckit.grading.catalogue import find
@@ -144,13 +146,16 @@ def test_it_is_an_ordinary_module(tiny):
 
 
 @pytest.mark.slow
-def test_every_kernel_passes_the_sanitizer(tiny):
-    rng = np.random.default_rng(0)
-    for module in (tiny.module, tiny.prompt_module):
+@pytest.mark.parametrize("weights", ["float32", "int8", "int4"])
+def test_the_kits_own_kernels_are_safe_at_every_length(weights):
+    """Which is why a model with no student's kernel in it can run without guards."""
+    model = mk.llm("tiny-random", weights)
+    for module, step in ((model.module, 1), (model.prompt_module, 32)):
         kernel = mk.build(module)
         _, *rest = kernel.sample_inputs()
-        rest[:4] = [rng.standard_normal((40, 2, 16), "float32")] * 4
-        assert np.isfinite(kernel(np.arange(37, dtype="int32"), *rest)).all()
+        rest[:4] = [np.ones((model.config.context, 2, 16), "float32")] * 4
+        for length in range(step, model.config.context + 1, step):
+            assert np.isfinite(kernel(np.arange(length, dtype="int32") % 256, *rest)).all()
 
 
 @pytest.mark.slow
@@ -195,6 +200,49 @@ def test_the_solutions_write_the_same_text(folder):
 def test_a_wrong_answer_is_refused(exercise, file, message):
     with pytest.raises(mk.KernelError, match=message):
         mk.llm("tiny-random", kernels={exercise: find(exercise).answer(file)})
+
+
+def test_an_answer_is_guarded_at_lengths_that_its_check_never_saw():
+    def decode_attention(heads, kv_heads, dim):
+        @T.prim_func(s_tir=True)
+        def main(
+            Q: T.Buffer((1, heads, dim)), k: T.handle, v: T.handle, O: T.Buffer((1, heads, dim))
+        ):
+            n = T.int32()
+            K, V = T.match_buffer(k, (n, kv_heads, dim)), T.match_buffer(v, (n, kv_heads, dim))
+            for h in range(heads):
+                scores = T.alloc_buffer((300,))
+                total = T.float32(0)
+                for j in range(n):
+                    scores[j] = 0.0
+                    for d in range(dim):
+                        scores[j] += Q[0, h, d] * K[j, h * kv_heads // heads, d]
+                top = scores[0]
+                for j in range(n):
+                    top = T.max(top, scores[j])
+                for j in range(n):
+                    scores[j] = T.exp((scores[j] - top) / T.sqrt(T.float32(dim)))
+                    total += scores[j]
+                for d in range(dim):
+                    O[0, h, d] = 0.0
+                    for j in range(n):
+                        O[0, h, d] += scores[j] / total * V[j, h * kv_heads // heads, d]
+
+        return main
+
+    model = mk.llm("tiny-random", kernels={"decode_attention": decode_attention})
+    assert len(model.generate([1] * 299, 2).ids) == 2
+    with pytest.raises(mk.KernelError, match=r'"attention".*writes scores\[300\]'):
+        model.generate([1] * 299, 3)
+
+
+def test_two_threads_each_get_their_own_text(tiny):
+    def answers(prompt):
+        return {tuple(tiny.generate(prompt, 30).ids) for _ in range(5)}
+
+    prompts = ["hello there", "a quite different prompt"]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(answers, prompts)) == list(map(answers, prompts))
 
 
 def test_an_answer_is_also_checked_at_the_models_sizes():

@@ -191,7 +191,6 @@ def test_an_overrun_into_the_next_row_is_seen_before_lowering():
 def test_each_missing_barrier_is_a_race_though_the_values_are_right(barrier):
     program, inputs = GpuProgram(shared_matmul(32, 2).mod), [np.ones((32, 32), "float32")] * 2
     assert program.simulate(inputs, 2).findings == ()
-    program = GpuProgram(program.module)
     program.lowered = without_barriers(program.lowered, slice(barrier, barrier + 1))
     result = program.simulate(inputs, 2)
     assert set(kinds(result)) == {"race"}

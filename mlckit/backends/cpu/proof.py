@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from mlckit.backends import limits
-from mlckit.backends.arrays import allocate, can_lend, guarded_copy
+from mlckit.backends.arrays import allocate_together, can_lend, guarded_copy
 from mlckit.backends.base import Proof, ShowProgress
 from mlckit.backends.cpu.native import UNOPTIMISED, CpuCode, this_processor
 from mlckit.backends.interrupts import interruptibly
@@ -30,13 +30,17 @@ def proof_of(module: Module, given: int) -> Proof | None:
     if not events.is_complete:
         return None
     if (dry_run := make_dry_run(events, given)) is None:
-        return Proof(lambda *_: True, reads_data=False)
-    return Proof(_CompiledDryRun(module, dry_run).passes, reads_data=bool(dry_run.inputs))
+        return Proof(lambda *_: True, reads_sizes=False, reads_data=False)
+    passes = _CompiledDryRun(module, dry_run).passes
+    return Proof(passes, reads_sizes=bool(dry_run.sizes), reads_data=bool(dry_run.inputs))
 
 
 class _CompiledDryRun:
     def __init__(self, module: Module, dry_run: DryRun) -> None:
-        self._func = module["main"]
+        func = module["main"]
+        self._values = partial(symbol_values, func)
+        self._sizes = list(map(key, dry_run.sizes))
+        self._inputs = [func.params[position] for position in dry_run.inputs]
         self._dry_run = dry_run
         runs_once = not (dry_run.sizes or dry_run.inputs)
         is_small = all((constant(n) or 0) < limits.SHORT_RUN for n in dry_run.lengths)
@@ -44,18 +48,18 @@ class _CompiledDryRun:
         self._code = CpuCode(dry_run.module, this_processor(), PIPELINE, **options)
 
     def passes(self, arrays: Sequence[Array], is_repeat: bool, show_progress: ShowProgress) -> bool:
-        values = symbol_values(self._func, arrays)
-        numbers = {symbol: value.value for symbol, (_, value) in values.items()}
-        sizes = [numbers.get(key(size)) for size in self._dry_run.sizes]
+        numbers = {symbol: value.value for symbol, (_, value) in self._values(arrays).items()}
+        sizes = [numbers.get(symbol) for symbol in self._sizes]
         inputs = [arrays[position] for position in self._dry_run.inputs]
-        params = [self._func.params[position] for position in self._dry_run.inputs]
-        if None in sizes or not all(map(partial(_fits, numbers), params, inputs)):
+        if None in sizes or not all(map(partial(_fits, numbers), self._inputs, inputs)):
             return False
-        length = max((int(evaluate(n, numbers)) for n in self._dry_run.lengths), default=0)
+        length = 1
+        if not is_repeat or self._dry_run.data_needs_arrays:
+            length = max([1, *(int(evaluate(each, numbers)) for each in self._dry_run.lengths)])
         inputs = [array if can_lend(array) else guarded_copy(array) for array in inputs]
-        times = [allocate([max(1, length)], "int64") for _ in range(2)]
-        call = self._code.bind([*map(np.asarray, [int(is_repeat), *sizes]), *inputs, *times])
-        if length < limits.SHORT_RUN // 10:  # starting a thread would take longer
+        arrays = [*inputs, *allocate_together([((length,), "int64")] * 2)]
+        call = self._code.bind([*map(np.asarray, [int(is_repeat), *sizes]), *arrays])
+        if is_repeat:  # which takes less time than the kernel
             return not call()
         return not interruptibly(call, lambda: show_progress(None))
 

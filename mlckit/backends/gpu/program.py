@@ -61,10 +61,6 @@ class GpuProgram:
         is_open = any(event.kind == "claim" for event in found.events)
         return found.is_complete and not (is_open or found.escaped)
 
-    @cached_property
-    def _simulator(self) -> Simulator:
-        return Simulator(self.module, self.lowered)
-
     def simulate(
         self,
         given: Sequence[Array],
@@ -81,7 +77,9 @@ class GpuProgram:
         params = parameters(self.module)
         arrays = arguments(params, given)
         try:
-            run = self._simulator.run(arrays, len(given), inputs, watcher, show_progress)
+            run = _simulator(self.module, self.lowered).run(
+                arrays, len(given), inputs, watcher, show_progress
+            )
         except Unsupported as construct:
             advice = 'Only a real GPU can run it, with target="cuda" and sanitize=False.'
             cause = f"The simulator cannot run {construct}."
@@ -116,6 +114,7 @@ class GpuProgram:
 
 # Lowering is slow, and a backend needs its result to admit, to inspect and to run a module.
 gpu_program = lru_cache(maxsize=256)(GpuProgram)
+_simulator = lru_cache(maxsize=16)(Simulator)
 
 
 def _lower(module: Module) -> Module:

@@ -39,6 +39,7 @@ class DryRun:
     sizes: tuple[Node, ...]
     inputs: tuple[int, ...]  # the positions of the inputs that decide which elements are touched
     lengths: tuple[Node, ...]
+    data_needs_arrays: bool  # if not, a repeat can be given empty ones
 
 
 def make_dry_run(found: Events, given: int) -> DryRun | None:
@@ -69,25 +70,29 @@ class _Tests:
         self._now = load(self._times, 0)
         self._loop_began = load(self._times, 1)
         self._tick = store(self._times, self._now + 1, 0)
-        self._lengths: list[Node] = []
+        self._lengths: dict[int, Node] = {}  # by the buffer
 
     def finish(self, func: Node, parts: Sequence[Code]) -> DryRun:
         is_repeat = tirx.Var("is_repeat", "int32")
         code = [tirx.AllocBuffer(self._times), store(self._times, wide(0), 0)]
         inputs: set[int] = set()
+        data_needs_arrays = False
         for part in filter(None, parts):
             sources = {key(each.source) for each in loads(part)}
             read = {n for n, param in enumerate(func.params) if key(param) in sources}
             code += part if read else when(tirx.EQ(is_repeat, 0), part)
             inputs |= read
+            data_needs_arrays |= bool(read) and key(self._written) in sources
         body = sequence([*code, tirx.Return(tirx.const(0))])
-        sizes = size_variables(func)
         arrays = [*(func.params[n] for n in sorted(inputs)), self._written, self._read]
+        used = variables([body, *(list(array.shape) for array in arrays)])
+        sizes = [size for size in size_variables(func) if key(size) in used]
         params = [is_repeat, *sizes, *arrays]
         attributes = {"global_symbol": "main", "s_tir": True, "tirx.noalias": True}
         made = tirx.PrimFunc(params, body, tvm.ir.PrimType("int32")).with_attrs(attributes)
         module = tirx.transform.ConvertSSA()(tvm.IRModule({"main": made}))
-        return DryRun(module, tuple(sizes), tuple(sorted(inputs)), tuple(self._lengths))
+        lengths = tuple(map(tvm.sym.Analyzer().simplify, self._lengths.values()))
+        return DryRun(module, tuple(sizes), tuple(sorted(inputs)), lengths, data_needs_arrays)
 
     def claims(self, claims: Sequence[Event]) -> Code:
         """Test each claim, under the conditions that share a variable with it."""
@@ -181,8 +186,8 @@ class _Tests:
         return when(tirx.NE(load(self._written, at), self._now), _DOUBT)
 
     def _length(self, buffer: Node) -> Node:
-        self._lengths.append(math.prod(map(wide, buffer.shape), start=wide(1)))
-        return self._lengths[-1]
+        length = math.prod(map(wide, buffer.shape), start=wide(1))
+        return self._lengths.setdefault(key(buffer), length)
 
     def _at(self, event: Event, test: Callable[[Node], Code]) -> Code:
         """Apply a test at an access's flat index. One that is assumed may be out of bounds."""

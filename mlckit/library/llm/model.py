@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,7 @@ class LanguageModel:
 
         summary = summarize(declared)  # before the download, which a refusal would waste
 
+        answers: list[Any] = []  # a student's kernel, or None, for each that could be swapped
         with Progress(wanted=True, stays=False) as progress:
 
             def report(doing: str) -> None:
@@ -61,7 +63,8 @@ class LanguageModel:
 
             def announced(exercise: str, arguments: Sequence[Any]) -> Any:
                 report("scheduling and checking its kernels")
-                return swap(exercise, arguments)
+                answers.append(swap(exercise, arguments))
+                return answers[-1]
 
             report("reading weights")
             with _naming(name):
@@ -77,10 +80,13 @@ class LanguageModel:
                 for tokens in (1, BATCH)
             )
             progress.finish(replace(summary, doing="compiling"))
+            # The kit's own kernels are safe on the ids and lengths that `_ids` lets through.
+            is_guarded = any(answer is not None for answer in answers)
             self._step, self._batch = (
-                build(module, target, sanitize=not backend.is_real_gpu).bind(**arrays)
+                build(module, target, sanitize=is_guarded).bind(**arrays)
                 for module in (self.module, self.prompt_module)
             )
+        self._guarded_step = cache(lambda: build(self.module, target).bind(**arrays))
         self.summary, self.ran_on = summary, self._step.ran_on
 
     def _repr_html_(self) -> str | None:
@@ -134,7 +140,7 @@ class LanguageModel:
     def kernel_at(self, length: int) -> tuple[Kernel, list[Array]]:
         """`module`, bound to the weights, and its inputs at that context: for `mk.profile`."""
         ids = self._ids([0] * length, 0, chat=False)
-        return self._step.bind(**self._caches(length)), [ids]
+        return self._guarded_step().bind(**self._caches(length)), [ids]
 
     def _steps(self, prompt: Array, tokens: int, stop: bool) -> Iterator[tuple[int, float]]:
         """Read the prompt now. Each step of the result then makes a token, with its probability."""

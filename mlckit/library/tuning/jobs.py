@@ -39,6 +39,9 @@ def _run_and_time(request: TimingRequest) -> Iterator[Stage | Outcome]:
             yield message
         else:
             outcomes.append(message)
+    if outcomes[-1].cannot_follow and request.sanitize:  # as in a check, its values still count
+        yield from _run_and_time(replace(request, sanitize=False))
+        return
     first = merged(outcomes)
     yield Stage("timing the program")
     seconds = first.seconds
