@@ -157,7 +157,7 @@ class Checker:
             if got is None or not all(np.isfinite(a.astype(float)).all() for a in got.arrays):
                 continue  # an overflow is only a warning, and has a test of its own
             probe = _Probe(self, saved, variant.case, got)
-            if wrong := probe.beyond_rounding():
+            if wrong := probe.beyond_rounding:
                 when = f"It is right on random inputs, but not when {variant.when}."
                 findings = map(probe.explain, wrong)
                 return [replace(each, evidence=f"{when}\n{each.evidence}") for each in findings]
@@ -167,21 +167,16 @@ class Checker:
         return []
 
     def _on_wide_integers(
-        self, saved: str, cases: Sequence[TestCase], outputs: Outputs
+        self, saved: str, draws: Sequence[Sequence[TestCase]], outputs: Outputs
     ) -> list[Finding]:
-        (got,) = self._run_again(saved, cases[:1], outputs)
-        wrong = [_Probe(self, saved, case, got).beyond_rounding() for case in cases] if got else []
-        if not (wrong and all(wrong)):
-            return []
-        findings = []
-        for mismatch in wrong[0]:
-            finding = wrong_values(mismatch)
-            index = first_marked(mismatch.wrong)[0]
-            needed = in_the_reference(cases[0], mismatch, outputs, index)
-            shown = inputs_behind(outputs.input_names, cases[0].inputs, needed)
-            evidence = f"{finding.evidence}\n{shown}"
-            findings.append(replace(finding, evidence=evidence, advice=_ONLY_SMALL_INTEGERS))
-        return findings
+        results = self._run_again(saved, [cases[0] for cases in draws], outputs)
+        for cases, got in zip(draws, results, strict=True):
+            probes = [_Probe(self, saved, case, got) for case in cases] if got else []
+            if probes and all(probe.beyond_rounding for probe in probes):
+                return list(map(probes[0].blame_the_width, probes[0].beyond_rounding))
+            if probes and all(probe.has_looked_closer for probe in probes):
+                break  # rounding explained it, and would again
+        return []
 
     def _run_again(
         self, saved: str, cases: Sequence[TestCase], like: Outputs
@@ -240,10 +235,20 @@ class _Probe:
         messages = supervised(checker.worker, find_dependence, request, checker.timeout)
         return _shaped_like(inputs, list(messages))
 
+    @cached_property
     def beyond_rounding(self) -> list[Mismatch]:
         """The mismatches that remain in float64. On unusual inputs, the others are no bug."""
         mismatches = self.case.mismatches(self.outputs, self.in_float64)
         return [mismatch for mismatch in mismatches if not mismatch.right_in_float64]
+
+    def blame_the_width(self, mismatch: Mismatch) -> Finding:
+        """The finding for a program that was right until its integers used more of their bits."""
+        finding = wrong_values(mismatch)
+        index = first_marked(mismatch.wrong)[0]
+        needed = in_the_reference(self.usual_case, mismatch, self.outputs, index)
+        shown = inputs_behind(self.outputs.input_names, self.case.inputs, needed)
+        evidence = f"{finding.evidence}\n{shown}"
+        return replace(finding, evidence=evidence, advice=_ONLY_SMALL_INTEGERS)
 
     def explain(self, mismatch: Mismatch) -> Finding:
         if not self.checker.explains:

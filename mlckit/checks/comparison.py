@@ -161,7 +161,8 @@ class TestCase:
         # A program cannot buy slack with loops that add nothing, nor with a type of its own choice.
         length = min(outputs.reduction_length, max(1, sum(array.size for array in self.inputs)))
         used = [array for array in (*self.inputs, got) if array.dtype.name in outputs.arithmetic]
-        rounding, scale = Rounding.of([got, expected], used, length), scale_of(expected)
+        rounding = Rounding.of([got, expected], used, length)
+        scale = scale_of(expected, [got.dtype.name, expected.dtype.name])
         found = exact.allowing((rounding.stored + rounding.piled_up_in_float32) * scale)
         if not found.wrong.any():
             return found

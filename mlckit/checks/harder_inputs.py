@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 
@@ -16,12 +17,29 @@ _SHARES_OF_THE_BITS = (1, 0.85, 0.7, 0.5)  # tried in turn, until the results fi
 _EXACT_IN_ANY_FLOAT = 11  # bits, with the sign; bfloat16 apart
 _EXACT_IN_FLOAT64 = 53
 _SPARE_BITS = 4
+_ENOUGH_RESULTS = 4096
+_MAX_DRAWS = 64
+_SECONDS = 0.1  # for all the draws, by a rough estimate
 _FACTORS = (100, 30, 10)
 _EXP = "T.exp overflows past 88 in float32, and past 11 in float16. Take the maximum off first."
 _FLOAT16 = "float16 ends at 65,504. Keep sums and products in float32."
 
 
-def with_wide_integers(case: TestCase, uses: Sequence[Use], outputs: Outputs) -> list[TestCase]:
+def with_wide_integers(
+    case: TestCase, uses: Sequence[Use], outputs: Outputs
+) -> list[list[TestCase]]:
+    """Several draws for a small program, so that a bug in one result of hundreds shows."""
+    results = max(1, sum(array.size for array in outputs.arrays))
+    draws = min(
+        _MAX_DRAWS, _ENOUGH_RESULTS // results, int(_SECONDS / max(outputs.rough_seconds, 1e-4))
+    )
+    drawn = (_wide_draw(case, uses, outputs, number) for number in range(max(1, draws)))
+    return list(takewhile(bool, drawn))
+
+
+def _wide_draw(
+    case: TestCase, uses: Sequence[Use], outputs: Outputs, number: int
+) -> list[TestCase]:
     """Cases on one set of integers that use their types' bits. A program must agree with either.
 
     In the second the reference works in int64, since NumPy's own arithmetic can overflow too.
@@ -32,7 +50,7 @@ def with_wide_integers(case: TestCase, uses: Sequence[Use], outputs: Outputs) ->
     pairs = list(zip(case.inputs, uses, strict=False))
     bits = [0 if n in case.fixed else _bits_to_use(*pair, room) for n, pair in enumerate(pairs)]
     for share in _SHARES_OF_THE_BITS if any(bits) and len(pairs) == len(case.inputs) else ():
-        rng = np.random.default_rng(case.seed)
+        rng = np.random.default_rng((case.seed or 0) + number)
         inputs = [
             _draw(array, int(count * share), rng) if count * share > 4 else array
             for array, count in zip(case.inputs, bits, strict=True)

@@ -54,6 +54,9 @@ def variants(case: TestCase, uses: Uses, outputs: Outputs, is_first_size: bool) 
             changes = chain(changes, _scaled(free))
     if uses.selects:
         changes = chain(changes, _outliers(free, outputs, uses.tile_sizes, stays_near))
+    elif _can_hide_a_term(case, outputs):  # one run for each axis, with both its ends large
+        axes = sum(size > 1 for array in free.values() for size in array.shape)
+        changes = chain(islice(_outliers(free, outputs, (), stays_near), axes), changes)
 
     found = []
     for change in _unread(free, outputs, stays_near):
@@ -65,13 +68,20 @@ def variants(case: TestCase, uses: Uses, outputs: Outputs, is_first_size: bool) 
     return [*found, *filter(None, made)]
 
 
+def _can_hide_a_term(case: TestCase, outputs: Outputs) -> bool:
+    """Whether one term of a sum may be smaller than the allowance for rounding."""
+    is_narrow = any(is_float(a) and a.itemsize < 4 for a in (*case.inputs, *outputs.arrays))
+    return is_narrow and outputs.reduction_length > 1
+
+
 def _affordable_runs(case: TestCase, uses: Uses, outputs: Outputs, is_first_size: bool) -> int:
     elements = sum(array.size for array in (*case.inputs, *outputs.arrays))
     each = outputs.rough_seconds + _SECONDS_A_RUN + elements * _SECONDS_AN_ELEMENT
     if not is_first_size:
         return max(_FEWEST_RUNS_AT_OTHER_SIZES, int(_SECONDS_AT_OTHER_SIZES / each))
     runs = min(_MAX_RUNS, int(_SECONDS / each))
-    if uses.selects or sum(array.size for array in outputs.arrays) < _FEW_OUTPUTS:
+    has_few_outputs = sum(array.size for array in outputs.arrays) < _FEW_OUTPUTS
+    if uses.selects or has_few_outputs or _can_hide_a_term(case, outputs):
         return max(runs, _FEWEST_RUNS)
     return runs if runs >= _FEWEST_RUNS else 0  # so many outputs show most bugs as they are
 
@@ -97,7 +107,7 @@ def _unread(free: dict[int, Array], outputs: Outputs, stays_near: bool) -> Itera
         if position in free and mask.any():
             array = free[position]
             named = some_elements(outputs.input_names[position], mask)
-            for word, value in zip(("large", "very low"), _far(array, stays_near, 8), strict=True):
+            for word, value in zip(("large", "very low"), _far(array, stays_near), strict=True):
                 changed = np.where(mask, np.asarray(value, array.dtype), array)
                 yield f"{named}, which it never reads, is {word}", {position: changed}
 
@@ -125,7 +135,7 @@ def _outliers(
     def along(position: int, axis: int) -> Iterator[Change]:
         array = free[position]
         size = array.shape[axis]
-        high, low = _far(array, stays_near, 3)
+        high, low = _far(array, stays_near)
         edges = [0, size - 1, *(tile + step for step in (0, -1) for tile in tiles if tile < size)]
         anywhere = np.random.default_rng(0).permutation(size).tolist()
         order = list(dict.fromkeys([*edges, *anywhere[:_MAX_RUNS]]))
@@ -149,8 +159,8 @@ def _outliers(
     return filter(None, chain.from_iterable(in_turn))
 
 
-def _far(array: Array, stays_near: bool, factor: int) -> tuple[float, float]:
+def _far(array: Array, stays_near: bool) -> tuple[float, float]:
     """A value above all of the array's, and one below them."""
     reach = float(abs(array.astype(float)).max())
-    high = reach * factor if is_float(array) and not stays_near else reach + 1
+    high = reach * _SCALE if is_float(array) and not stays_near else reach + 1
     return high, 0 if array.dtype.kind == "u" else -high

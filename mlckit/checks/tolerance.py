@@ -1,7 +1,7 @@
 """How far a program's values may be from the reference's, and still be right."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from numbers import Real
 
@@ -67,11 +67,14 @@ def _size(array: Array) -> Array:
     return np.where(np.isfinite(values), abs(values), 0)
 
 
-def scale_of(expected: Array) -> Array:
+def scale_of(expected: Array, dtypes: Container[str]) -> Array:
     """What each element's error is measured against: its own size, plus a typical one's."""
     size = _size(expected)
     # An element near 0 is usually a difference of typical ones, and carries their error.
-    return np.asarray(size + (np.median(size[size > 0]) if size.any() else 0.0))
+    typical = np.median(size[size > 0]) if size.any() else 0.0
+    # Below its smallest normal number, a type's steps get no finer.
+    floor = float(np.finfo("float16").smallest_normal) if "float16" in dtypes else 0.0
+    return np.asarray(size + max(typical, floor))
 
 
 def distance(first: Array, second: Array) -> Array:

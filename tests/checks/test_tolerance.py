@@ -75,3 +75,10 @@ def test_a_tolerance_of_zero_asks_for_the_same_bits():
 def test_a_tolerance_must_be_a_number(value):
     with pytest.raises(ValueError, match="atol must be a number of 0 or more"):
         mk.check(programs.matmul(), np.matmul, atol=value)
+
+
+def test_a_float16_result_may_be_one_step_off_among_the_subnormals():
+    program = programs.elementwise(lambda A, i: A[i], (3,), "float16")
+    tiny, step = np.float16([2e-7, 3e-7, 5e-7]), np.finfo("float16").smallest_subnormal
+    assert mk.check(program, lambda a: a + step, inputs=[tiny]).ok
+    assert not mk.check(program, lambda a: a + 8 * step, inputs=[tiny]).ok
