@@ -73,6 +73,7 @@ class Outcome:
     seconds: float = 0  # of the call alone, without allocating its arrays
     cannot_follow: str = ""  # the construct at which the sanitizer or the simulator gave up
     unread: Sequence[Array] = ()  # in a check: for each given array, the elements never read
+    excused_a_race: bool = False  # because equal values were stored, which other data may not give
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Decides whether a call of a function is safe to make. No call runs on the strength of another.
 
 A verdict is remembered only for calls that must touch the same elements in the same order: those
-with the same sizes, when the data cannot steer an index, a divisor, a loop or a branch. Any other
-call is tested itself. A quick proof comes first. If that fails, the backend inspects the call.
+with the same sizes, when the data cannot steer an index, a divisor, a loop or a branch, and did not
+excuse a race. Any other call is tested itself: by a quick proof, or else by an inspection.
 """
 
 import time
@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
-
-import numpy as np
 
 from mlckit.backends.base import Backend, Call, Inspected, ShowProgress
 from mlckit.backends.dlpack import as_array
@@ -83,7 +81,7 @@ class Guard:
                 outcome, is_general = _SAFE, not proof.reads_data
             else:
                 outcome = self._inspect_fully(arrays, given, show_progress)
-                is_general = not self.is_steered
+                is_general = not (self.is_steered or outcome.excused_a_race)
         if is_general and not is_fatal(outcome.findings):
             self._safe.add(sizes)
         return outcome
@@ -96,11 +94,6 @@ class Guard:
         if last is None or last[0] != sizes:  # the same module lets the backend reuse its work
             last = self._last_call = sizes, Call.of(self._module, arrays)
         require_declared(last[1].params, arrays)
-        if not self.is_steered:
-            # Equal values would hide a race, since iterations may store the same one to a cache.
-            pairs = zip(self._params, arrays, strict=False)
-            rng = np.random.default_rng(0)
-            arrays = [array if param.scalar else _scrambled(array, rng) for param, array in pairs]
         outcome = self._backend.inspect(replace(last[1], given=arrays[:given]), show)
         return replace(outcome, arrays=())
 
@@ -122,10 +115,3 @@ def _size_of(param: Param, argument: Any) -> object:
     if not param.scalar:
         return argument.shape
     return None if "float" in param.dtype else int(argument)
-
-
-def _scrambled(like: Array, rng: np.random.Generator) -> Array:
-    if like.dtype.kind in "iub":
-        stop = 2 if like.dtype.kind == "b" else 100
-        return np.asarray(rng.integers(0, stop, like.shape, "uint8"), like.dtype)
-    return np.asarray(rng.standard_normal(like.shape, "float32"), like.dtype)

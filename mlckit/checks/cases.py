@@ -72,7 +72,9 @@ class Cases:
         """
         names = free_symbols(self.module, self._count, self.bound)
         usual = sample_symbols(self.module, self._count, self.bound)
-        for chosen in _choices(self.module, list(names)):
+        # The usual values rise from one symbol to the next, so try them falling too.
+        falling = dict(zip(names, reversed([usual[symbol] for symbol in names]), strict=True))
+        for chosen in (falling, *_choices(self.module, list(names))):
             symbols = usual | chosen
             label = ", ".join(f"{name}={symbols[symbol]}" for symbol, name in names.items())
             shapes = sample_sizes(self.module, self._count, symbols)

@@ -66,7 +66,7 @@ def wrong_result(
         advice = _ROUNDING if np.isfinite(got[wrong]).any() else _OVERFLOW
         return replace(wrong_values(mismatch), advice=advice)
     with np.errstate(all="ignore"):
-        pattern = next(_patterns(mismatch), None)
+        pattern = next(_patterns(mismatch, outputs.extremes), None)
     if pattern and wrong.sum() >= _ENOUGH:
         return replace(wrong_values(mismatch), advice=pattern)
 
@@ -103,7 +103,7 @@ def _tell_apart(first: Array, second: Array) -> tuple[str, str]:
     return next((pair for pair in pairs if pair[0] != pair[1]), pairs[0])
 
 
-def _patterns(mismatch: Mismatch) -> Iterator[str]:
+def _patterns(mismatch: Mismatch, extremes: Sequence[str]) -> Iterator[str]:
     """Each rule that turns the whole output into the right one, within each element's allowance."""
     got, expected = mismatch.got.astype(float), mismatch.expected.astype(float)
     slack, count = mismatch.slack, mismatch.wrong.sum()
@@ -116,7 +116,7 @@ def _patterns(mismatch: Mismatch) -> Iterator[str]:
         (1, "positive", "min", "minimum"),
     ):
         is_lost = sign * expected > 0
-        if not got[is_lost].any() and not mismatch.wrong[~is_lost].any():
+        if call in extremes and not got[is_lost].any() and not mismatch.wrong[~is_lost].any():
             suspects = f"a T.{call} with 0, or a {name} that starts at 0"
             yield f"Each {kind} result has become 0. Look for {suspects}."
     if count < 2 or (got == got.flat[0]).all() or (expected == expected.flat[0]).all():

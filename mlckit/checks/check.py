@@ -24,6 +24,7 @@ from mlckit.records.params import Array, count_inputs
 from mlckit.stepper.schedule import Schedule
 from mlckit.stepper.steps import read_steps
 
+_OTHER_SIZE = "If the program is not meant for this size, say so with an assert in it."
 _OWN_PASSES = "Your PassContext was not applied: a check compiles with TVM's default passes."
 
 
@@ -98,11 +99,15 @@ def _at_other_sizes(
             continue
         other = replace(checker, case=case, is_first_size=False)
         report = other.report(saved)
+        pairs = zip(case.inputs, checker.case.inputs, strict=True)
+        is_smaller = all(array.size <= usual.size for array, usual in pairs)
         if any(finding.kind == "too-large" for finding in report.findings):
             too_large.append(label)
+        elif is_smaller and any(finding.kind == "signature" for finding in report.findings):
+            continue  # NumPy's slices shrink where the input is too short for them
         elif not report.ok:
             findings = tuple(replace(finding, case=label) for finding in report.findings)
-            return other, replace(report, findings=findings)
+            return other, replace(report, findings=findings, notes=(*report.notes, _OTHER_SIZE))
     if too_large:
         note = f"It was not tried with {too_large[0]}, which is too large for a check."
         return checker, replace(passed, notes=(*passed.notes, note))

@@ -97,7 +97,7 @@ class Checker:
         if may_be_damaged:
             self.worker.restart()
         if outputs and uses:
-            outputs = replace(outputs, steering=uses.steering)
+            outputs = replace(outputs, steering=uses.steering, extremes=uses.extremes)
         if outputs and (wrong := self._wrong_values(saved, outputs)):
             literal = as_written and replace(outputs, arrays=as_written.arrays)
             if literal and not any(self.case.mismatches(literal)):

@@ -38,6 +38,7 @@ class Outputs:
     rough_seconds: float = 0  # for one run
     unread: Sequence[Array] = ()  # for each input, if known, the elements that it never reads
     steering: Sequence[int] = ()  # the integer inputs that are indices, divisors or lengths
+    extremes: Sequence[str] = ()  # "max" and "min", if it takes those of its data
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ _SECONDS_AT_OTHER_SIZES = 0.02
 _SECONDS_A_RUN = 5e-4  # to make, send and compare its arrays, and then so much for each element
 _SECONDS_AN_ELEMENT = 1e-7
 _MAX_RUNS = 200
-_FEWEST_RUNS = 8  # however large the program, if its result rests on few elements
+_FEWEST_RUNS = 10  # however large the program, if its result rests on few elements
 _FEWEST_RUNS_AT_OTHER_SIZES = 2
 _FEW_OUTPUTS = 64
 _SCALE = 8
@@ -51,7 +51,9 @@ def variants(case: TestCase, uses: Uses, outputs: Outputs, is_first_size: bool) 
     if is_first_size:
         changes = _signs(free, stays_near)
         if not (stays_near or uses.takes_exp):
-            changes = chain(changes, _scaled(free))
+            changes = chain(_scaled(free), changes, _far_from_zero(free) if uses.selects else ())
+        if not uses.selects:  # where zeros would make ties
+            changes = chain(changes, _with_zeros(free))
     if uses.selects:
         changes = chain(changes, _outliers(free, outputs, uses.tile_sizes, stays_near))
     elif _can_hide_a_term(case, outputs):  # one run for each axis, with both its ends large
@@ -83,7 +85,10 @@ def _affordable_runs(case: TestCase, uses: Uses, outputs: Outputs, is_first_size
     has_few_outputs = sum(array.size for array in outputs.arrays) < _FEW_OUTPUTS
     if uses.selects or has_few_outputs or _can_hide_a_term(case, outputs):
         return max(runs, _FEWEST_RUNS)
-    return runs if runs >= _FEWEST_RUNS else 0  # so many outputs show most bugs as they are
+    if runs >= _FEWEST_RUNS:
+        return runs
+    # So many outputs show most bugs as they are. But with no sums, none of them is large.
+    return int(outputs.reduction_length == 1)
 
 
 def _variant(case: TestCase, outputs: Outputs, change: Change) -> Variant | None:
@@ -127,6 +132,25 @@ def _scaled(free: dict[int, Array]) -> Iterator[Change]:
         yield f"the inputs are {_SCALE} times as large", floats
 
 
+def _far_from_zero(free: dict[int, Array]) -> Iterator[Change]:
+    floats = {n: a for n, a in free.items() if is_float(a)}
+    bound = 1000 if any(a.dtype == "float16" for a in floats.values()) else 10**6
+    for sign, side in ((-1, "below"), (1, "above")) if floats else ():
+        moved = {
+            n: (sign * bound * (1 + abs(a.astype(float)))).astype(a.dtype)
+            for n, a in floats.items()
+        }
+        yield f"every input is {side} {sign * bound:,}", moved
+
+
+def _with_zeros(free: dict[int, Array]) -> Iterator[Change]:
+    zeroed = {position: array.copy() for position, array in free.items()}
+    for array in zeroed.values():
+        array.flat[::3] = 0
+    if zeroed:
+        yield "some inputs are 0", zeroed
+
+
 def _outliers(
     free: dict[int, Array], outputs: Outputs, tiles: Sequence[int], stays_near: bool
 ) -> Iterator[Change]:
@@ -138,7 +162,9 @@ def _outliers(
         high, low = _far(array, stays_near)
         edges = [0, size - 1, *(tile + step for step in (0, -1) for tile in tiles if tile < size)]
         anywhere = np.random.default_rng(0).permutation(size).tolist()
-        order = list(dict.fromkeys([*edges, *anywhere[:_MAX_RUNS]]))
+        halvings = [size * odd >> depth for depth in range(1, 8) for odd in range(1, 2**depth, 2)]
+        spread = chain.from_iterable(zip(halvings, anywhere, strict=False))
+        order = list(dict.fromkeys([*edges, *spread, *anywhere[:_MAX_RUNS]]))
         for largest, smallest in zip(order, [*order[1:], order[0]], strict=True):
             changed = array.copy()
             slices = np.moveaxis(changed, axis, 0)

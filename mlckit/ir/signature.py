@@ -99,9 +99,17 @@ def specialize(module: Module, leading: Sequence[Array]) -> Module:
     for offset in (p.elem_offset for p in func.params if tirx.is_buffer_var(p)):
         if isinstance(offset, tirx.Var):
             values[key(offset)] = offset, tirx.const(0, offset.ty.dtype)
+    try:
+        return _with_values(module, values)
+    except (tvm.error.InternalError, ValueError):  # such as a guarded division by a scalar of 0
+        scalars = set(map(key, func.params)) - variables(_symbolic_shapes(module))
+        return _with_values(module, {k: pair for k, pair in values.items() if k not in scalars})
+
+
+def _with_values(module: Module, values: dict[int, tuple[Node, Node]]) -> Module:
     if not values:
         return module
-
+    func = module["main"]
     # TVM can fix only parameters, and then drops them. So add the sizes, and put the scalars back.
     listed = set(map(key, func.params))
     sizes = [var for var, _ in values.values() if key(var) not in listed]

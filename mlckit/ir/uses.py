@@ -37,7 +37,8 @@ class Uses:
     inputs: tuple[Use, ...]
     takes_exp: bool  # or another function that grows as fast
     selects: bool  # it picks among its data, so that most elements leave no trace in the result
-    tile_sizes: tuple[int, ...] = ()  # if it selects
+    tile_sizes: tuple[int, ...]  # if it selects
+    extremes: tuple[str, ...]  # "max" and "min", if it takes those of its data
 
     @property
     def steering(self) -> list[int]:
@@ -51,10 +52,12 @@ def read_uses(module: Module, sizes: dict[int, int]) -> Uses:
     takes_exp = any(op_name(call) in _EXPONENTIALS for call in find(bodies, tvm.ir.Call))
     selects = any(map(_selects, bodies))
     tiles = tuple(tile_sizes(module, symbolic_only=False)) if selects else ()
+    kinds = {"max": tirx.Max, "min": tirx.Min}
+    extremes = tuple(name for name, kind in kinds.items() if loads(find(bodies, kind)))
     if not any("int" in param.dtype for param in parameters(module)):
-        return Uses((Use(),) * len(module["main"].params), takes_exp, selects, tiles)
+        return Uses((Use(),) * len(module["main"].params), takes_exp, selects, tiles, extremes)
     inputs = _in_model(module) if is_model(module) else _in_function(module, sizes)
-    return Uses(tuple(inputs), takes_exp, selects, tiles)
+    return Uses(tuple(inputs), takes_exp, selects, tiles, extremes)
 
 
 def is_steered_by_data(module: Module) -> bool:

@@ -49,6 +49,7 @@ class Machine:
         self.tainted_variables: dict[str, tuple[Array, str] | None] = {}
         self.counts = defaultdict[tuple[str, str, str], list[int]](lambda: [0, 0, 0, 0])
         self.tensor_products = 0
+        self.excused_a_race = False
         self.turns = 0
         self.begin(Batch(Shape((1, 1, 1), (1, 1, 1)), range(1)))
 
@@ -298,3 +299,4 @@ class Machine:
                 for claim, access in zip(clash.claims, clash.accesses, strict=True)
             )
             self._record(Fault("race", writer, memory.name, clash.index % memory.size, other=other))
+        self.excused_a_race |= any(claims.excused for claims in memory.claims.values())

@@ -32,6 +32,7 @@ class Claims:
         self.highest = np.zeros((3, size), np.int64)  # by the kind of access
         self.lowest = np.zeros((3, size), np.int64)
         self.changed = np.zeros(size, bool)  # written with more than one value
+        self.excused = False  # whether two groups have stored the same value to one element
         self.start, self.stop, self.accesses = size, 0, set[int]()
 
     @property
@@ -55,6 +56,9 @@ class Claims:
             lasts = self.highest[:, self.start : self.stop]
             both = self.start + np.flatnonzero((lasts[one] > 0) & (lasts[other] > 0))
             if one == other and not self.strict:
+                if not self.excused:
+                    firsts = (_TOP - self.lowest[one, both]) // self.unit
+                    self.excused = bool((firsts != self.highest[one, both] // self.unit).any())
                 both = both[self.changed[both]]
             for ours, theirs in (
                 (_TOP - self.lowest[one, both], self.highest[other, both]),

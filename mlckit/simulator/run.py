@@ -33,6 +33,7 @@ class Run:
     launches: list[Launch] = field(default_factory=list)
     unwritten: dict[int, Array] = field(default_factory=dict)  # by the parameter's position
     unread: list[Array] = field(default_factory=list)  # a mask for each input
+    excused_a_race: bool = False
 
 
 class Simulator:
@@ -77,6 +78,7 @@ class Simulator:
             machine.observer = watcher(len(run.launches), shape) if watcher else None
             done = self._launch(call.kernel, machine, body, arguments, shape, show_progress)
             run.launches.append(done)
+            run.excused_a_race |= machine.excused_a_race
 
         with suppress(Stop), np.errstate(all="ignore"):
             Statements(host, launch).body(main.body)()

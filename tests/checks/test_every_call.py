@@ -7,7 +7,9 @@ import numpy as np
 import programs
 import pytest
 import tvm
+from gpu_programs import spread
 from helpers import kinds
+from toy_gpu import ToyGpu
 from tvm import relax, te
 from tvm.script import relax as R
 from tvm.script import tirx as T
@@ -15,6 +17,7 @@ from tvm.script import tirx as T
 import mlckit as mk
 from mlckit.backends import guard, limits
 from mlckit.backends.cpu import sanitizer
+from mlckit.ir.program import as_module
 
 HEAD = """
 @T.prim_func(s_tir=True)
@@ -114,7 +117,23 @@ PLANTED = {
             O[i] = S[0]
         """,
         lambda x, ids: x,
-        lambda x, ids: len(x) == 1,
+        lambda x, ids: len(set(x)) == 1,
+    ),
+    "scratch that tasks fill alike for some data": (
+        """
+        S = T.alloc_buffer((1,))
+        for i in T.parallel(n):
+            S[0] = T.max(X[i], 1.0)
+        for i in range(n):
+            O[i] = S[0]
+        """,
+        lambda x, ids: np.maximum(x, 1),
+        lambda x, ids: len(set(np.maximum(x, 1))) == 1,
+    ),
+    "an index that wraps around": (
+        "for i in range(n):\n    O[i] = X[T.int64(T.int8(i * 16)) // 16]",
+        lambda x, ids: x,
+        lambda x, ids: len(x) <= 8,
     ),
     "a gather": (
         "for i in range(n):\n    O[i] = X[Ids[i]]",
@@ -292,6 +311,49 @@ def test_a_number_that_does_not_fit_is_refused(dtype, value):
         kernel([1, value])
 
 
+def mapped(rule, size, *leading):
+    A = te.placeholder((256,), name="A")
+    return mk.build([*leading, A, te.compute((size,), lambda i: rule(A, i), name="B")])
+
+
+def test_no_proof_goes_through_a_cast_that_can_wrap():
+    a, s, J = np.ones(256, "float32"), te.var("s", "int64"), te.placeholder((2,), "int8", "J")
+    for kernel, leading in (
+        (mapped(lambda A, i: A[i.astype("int8")], 200), []),
+        (mapped(lambda A, i: A[J[i].astype("uint16")], 2, J), [[1, -100]]),
+        (mapped(lambda A, i: A[i.astype("uint8") // (i + 1).astype("uint8")], 256), []),
+        (mapped(lambda A, i: A[te.min(te.max(s, 0).astype("int32"), 7)], 2, s), [2**31 + 5]),
+    ):
+        with pytest.raises((mk.KernelError, ValueError)):
+            kernel(*leading, a)
+
+
+def test_scalars_may_scale_an_index_and_be_a_guarded_zero():
+    scale, d, a = te.var("scale", "float32"), te.var("d"), np.arange(256, dtype="float32")
+    resize = mapped(lambda A, i: A[(i.astype("float32") * scale).astype("int32")], 3, scale)
+    assert resize(2.0, a).tolist() == [0, 2, 4]
+    with pytest.raises(mk.KernelError, match="out-of-bounds"):
+        resize(200.0, a)
+    divide = mapped(lambda A, i: te.if_then_else(d != 0, A[i // d], -1.0), 3, d)
+    assert [divide(by, a).tolist() for by in (2, 0)] == [[0, 0, 1], [-1] * 3]
+
+
+def test_equal_stores_on_a_real_gpu_say_nothing_of_the_next_call():
+    @T.prim_func
+    def main(X: T.Buffer((32,)), O: T.Buffer((32,))):
+        T.device_entry()
+        _block = T.cta_id([1])
+        t = T.thread_id([32])
+        S = T.alloc_shared((1,))
+        S[0] = X[t]
+        T.cuda.cta_sync()
+        O[t] = S[0]
+
+    guarded = guard.Guard(as_module(main), ToyGpu(), "main")
+    assert kinds(guarded.inspect([np.ones(32, "float32")], 1)) == []
+    assert kinds(guarded.inspect([np.arange(32, dtype="float32")], 1)) == ["race"]
+
+
 def test_a_pure_outside_function_is_followed():
     kernel = mk.build(
         parse('for i in range(n):\n    O[i] = T.call_pure_extern("float32", "expf", X[Ids[i]])')
@@ -392,9 +454,6 @@ def test_threads_can_build_and_share_kernels():
 
 @pytest.mark.usefixtures("importable_jobs")
 def test_a_real_gpu_refuses_what_it_cannot_test_but_still_times_it(monkeypatch):
-    from gpu_programs import spread
-    from toy_gpu import ToyGpu
-
     monkeypatch.setattr("mlckit.backends.BACKENDS", [ToyGpu])
     monkeypatch.setattr(limits, "MAX_SANITIZED_STATEMENTS", 10)  # in this process only
     sch, ones = spread(programs.matmul(4, 4, 4)), np.ones((4, 4), "float32")

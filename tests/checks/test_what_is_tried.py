@@ -94,9 +94,10 @@ def drops_a_lane():
         (maximum((20_000,), lambda k: k != 12_345), "X[12345], which it never reads"),
         (maximum((50,), start=0.0), "starts at 0"),
         (maximum((50,), start=-1.0), "every input is negative"),
+        (maximum((50,), start=-1e4), "below -1,000,000"),
         (drops_a_lane(), "leaves out X[31:64:32]"),
     ],
-    ids=["columns", "one of many", "starts at 0", "starts at -1", "a lane"],
+    ids=["columns", "one of many", "starts at 0", "starts at -1", "starts at -10,000", "a lane"],
 )
 def test_a_wrong_maximum_fails_at_every_seed(program, words, seed):
     (finding,) = mk.check(program, lambda x: x.max(-1), seed=seed).findings
@@ -125,9 +126,32 @@ def test_an_argmax_that_starts_at_zero_fails_with_no_false_cause():
     assert "by hand" in finding.advice
 
 
-def test_a_threshold_that_random_values_never_reach():
-    relu = elementwise(lambda A, i, j: te.max(A[i, j], 0))
+@pytest.mark.parametrize("side", [8, 1024])
+def test_a_threshold_that_random_values_never_reach(side):
+    relu = elementwise(lambda A, i, j: te.max(A[i, j], 0), (side, side))
     assert "8 times as large" in repr(mk.check(relu, lambda a: a.clip(0, 6)))
+
+
+def test_a_comparison_that_is_wrong_only_at_zero():
+    program = elementwise(lambda A, i, j: A[i, j] >= 0, dtype="int32")
+    assert "some inputs are 0" in repr(mk.check(program, lambda a: a > 0))
+
+
+def test_either_size_is_tried_as_the_larger():
+    m, n = te.var("m"), te.var("n")
+    A = te.placeholder((m, n), name="A")
+    B = te.compute((m, n), lambda i, j: te.if_then_else(i < n, A[i, j], 0))
+    assert mk.check([A, B], np.copy).findings[0].case == "m=19, n=13"
+
+
+def test_a_program_may_need_a_few_elements():
+    A = te.placeholder((te.var("n"),), name="A")
+    assert kinds(mk.check([A, te.compute((3,), lambda i: A[i])], lambda a: a[:3])) == []
+
+
+def test_no_maximum_is_blamed_in_a_program_that_has_none():
+    leaky = elementwise(lambda A, i, j: te.if_then_else(A[i, j] > 0, A[i, j], A[i, j] * (1 // 10)))
+    assert "T.max" not in repr(mk.check(leaky, lambda a: np.where(a > 0, a, a / 10)))
 
 
 def test_a_bound_kernel_gets_the_same_inputs_for_what_it_still_takes():

@@ -4,6 +4,7 @@ The tested program cannot write out of bounds or loop for ever, so it is safe in
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -13,7 +14,14 @@ from mlckit.backends.arrays import allocate, arguments, unwritten_output
 from mlckit.backends.base import Call, Inspected, ShowProgress
 from mlckit.backends.cpu.native import UNOPTIMISED, CpuCode, this_processor
 from mlckit.backends.interrupts import interruptibly
-from mlckit.ir.instrument.access_tests import MAX_OPEN_TURNS, PROGRESS, Sanitized, Site, add_tests
+from mlckit.ir.instrument.access_tests import (
+    EXCUSED,
+    MAX_OPEN_TURNS,
+    PROGRESS,
+    Sanitized,
+    Site,
+    add_tests,
+)
 from mlckit.ir.instrument.rewriter import PIPELINE
 from mlckit.ir.program import Module
 from mlckit.ir.signature import parameters
@@ -30,6 +38,7 @@ _START_FROM_A_VALUE = (
     "It holds whatever was in that memory. Give it a starting value first, as T.init does."
 )
 _SEPARATE_THEM = "Make it serial, or give each iteration its own element."
+_EMPTY_INPUT = "An input is empty. A reduction over no elements never runs, and nor does its init."
 _LONG_RUN = 10**8  # statements, above which a run reports its progress
 
 
@@ -104,10 +113,12 @@ def sanitize(
     if not any(finding.kind in ENDS_A_RUN for finding in findings):
         for position, times in tested.write_times.items():
             if not extra[times].all():
-                findings.append(unwritten_output(params[position].name, extra[times] == 0))
+                finding = unwritten_output(params[position].name, extra[times] == 0)
+                has_empty = any(array.size == 0 for array in given)
+                findings.append(replace(finding, advice=_EMPTY_INPUT) if has_empty else finding)
     marks = tested.read_marks
     unread = [np.asarray(n in marks and extra[marks[n]] == 0) for n in range(inputs)]
-    return Inspected(in_order(findings), arrays, unread=unread)
+    return Inspected(in_order(findings), arrays, unread=unread, excused_a_race=bool(log[EXCUSED]))
 
 
 def _zeros(shape: tuple[int, ...], dtype: str) -> Array:

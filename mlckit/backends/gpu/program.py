@@ -93,7 +93,13 @@ class GpuProgram:
         findings += [
             unwritten_output(params[n].name, mask, extents) for n, mask in run.unwritten.items()
         ]
-        return Outcome(in_order(findings), arrays, tuple(run.launches), unread=run.unread)
+        return Outcome(
+            in_order(findings),
+            arrays,
+            tuple(run.launches),
+            unread=run.unread,
+            excused_a_race=run.excused_a_race,
+        )
 
     def require_cuda_source(self) -> None:
         lowering.device_source(lowering.lower(self.module) if self.is_tirx else self.lowered)

@@ -28,9 +28,10 @@ from mlckit.ir.program import Module
 from mlckit.ir.signature import parameters, shape_of, written_buffers
 from mlckit.records.params import Array, Param
 
-MAX_OPEN_TURNS = 200_000_000  # of `while` loops, and of loops whose extent comes from the data
+MAX_OPEN_TURNS = 200_000_000  # in one run of a `while` loop, or of one whose extent is data
 _CONCURRENT = (tirx.ForKind.PARALLEL, tirx.ForKind.VECTORIZED)
-PROGRESS = slice(1, 3)
+EXCUSED = 1
+PROGRESS = slice(2, 4)
 _START = 1  # the time at which the inputs were written
 
 
@@ -68,6 +69,7 @@ class Sanitized:
     """`module` takes the original arguments, then `extra`, then the log.
 
     Put a time in `log[0]` to learn which turns of the concurrent loops were running then.
+    `log[EXCUSED]` becomes 1 if a store would have raced, had it changed the value.
     While it runs, `log[PROGRESS]` holds recent counts of the statements run, if those were wanted.
     """
 
@@ -231,7 +233,10 @@ class _Tests(Rewriter):
         written = load(shadow.written, *access.indices)
         races = self.race(access, "writes", "writes", written)
         races += self.race(access, "writes", "reads", load(shadow.read, *access.indices))
-        code += when(self.changes_value, races)
+        times = written, load(shadow.read, *access.indices)
+        would_race = any_of([self.by_rival(access, time) for time in times if races])
+        excuse = when(would_race, [store(self.log, wide(1), EXCUSED)])
+        code += when(self.changes_value, races, excuse)
         time = tirx.Select(any_of(self.copied_from or []), wide(0), self.clock)
         return [*code, store(shadow.written, time, *access.indices)]
 
@@ -284,12 +289,15 @@ class _Tests(Rewriter):
         each_turn: Code = []
         if not self.open_loop and (isinstance(loop, tirx.While) or self.follows_data(loop)):
             self.open_loop = key(loop), self.statement_text
+            before.append(store(self.counters, wide(0), 1))
         if self.open_loop:
             failure = [*self.report("timeout", [], statement=self.open_loop[1]), _stop()]
             each_turn += [store(self.counters, self.open_turns + 1, 1)]
             each_turn += when(self.open_turns > MAX_OPEN_TURNS, failure)
         if isinstance(loop, tirx.For) and loop.kind in _CONCURRENT:
-            (began, before), (turn_began, tick) = self.tick("began"), self.tick("turn_began")
+            began, start = self.tick("began")
+            turn_began, tick = self.tick("turn_began")
+            before += start
             slot, self.log_size = self.log_size, self.log_size + 1
             writes = written_buffers(self.func, within=loop.body)
             self.turns[key(loop)] = _Turns(began, turn_began, slot, writes)

@@ -18,7 +18,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from mlckit.ir.instrument.events import Event, Events, Loop, same_element
+from mlckit.ir.instrument.events import Event, Events, Loop, same_element, without_wrapping
 from mlckit.ir.instrument.rewriter import Code, any_of, load, sequence, store, when, wide
 from mlckit.ir.nodes import DIVISIONS, Node, constant, key, loads, substitute, variables
 from mlckit.ir.program import Module
@@ -265,6 +265,7 @@ def _are_disjoint(loop: Loop, accesses: Sequence[Event]) -> bool:
         first = indices[0]
         is_shared = all(tvm_ffi.structural_equal(first, other) for other in indices)
         if is_shared and not variables(first) & inner and not loads(first):
+            first = without_wrapping(first, variables(first))
             step = substitute(first, {key(loop.var): loop.var + 1}) - first
             if constant(tvm.sym.Analyzer().simplify(step)):
                 return True

@@ -13,16 +13,18 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
 
 from mlckit.ir.instrument.rewriter import Access, Code, Rewriter, can_overflow, sequence
-from mlckit.ir.nodes import Node, constant, find, key, loads, op_name, substitute, variables
+from mlckit.ir.nodes import Node, constant, find, key, op_name, substitute, variables
 from mlckit.ir.program import Module
 from mlckit.ir.signature import written_buffers
 
 Kind = Literal["allocate", "read", "write", "claim"]
+_INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,6 +147,7 @@ class _Reader:
         self._read_only = set(map(key, buffers)) - marker.written - marker.escaped
         integers = {key(buffer) for buffer in buffers if "float" not in str(buffer.dtype)}
         self._known = marker.sizes | (self._read_only & integers & _steering(marker.marked, body))
+        self._exact = variables([list(buffer.shape) for buffer in buffers])
         for param in buffers:
             for size in param.shape:
                 if isinstance(size, tirx.Var):
@@ -207,8 +210,10 @@ class _Reader:
             self._is_complete = False
             return
         self._known.add(key(stmt.loop_var))
-        if not loads([start, extent]):
-            self._analyzer.bind(stmt.loop_var, tvm.ir.Range.from_min_extent(start, extent), True)
+        ends = list(map(self._provable, (start, extent)))
+        if variables(ends) <= self._exact:
+            self._exact.add(key(stmt.loop_var))
+            self._analyzer.bind(stmt.loop_var, tvm.ir.Range.from_min_extent(*ends), True)
         is_concurrent = key(stmt.loop_var) in self._marker.concurrent
         loop = Loop(stmt.loop_var, start, extent, step, is_concurrent)
         self._statement(stmt.body, replace(place, loops=(*place.loops, loop)))
@@ -228,7 +233,7 @@ class _Reader:
             first = len(self._events)
             with ExitStack() as assumptions:
                 for part in known:
-                    assumptions.enter_context(self._analyzer.constraint_scope(_provable(part)))
+                    assumptions.enter_context(self._analyzer.constraint_scope(self._provable(part)))
                 self._statement(body, inside)
             direct = (event for event in self._events[first:] if _depth(event) == _depth(inside))
             writes.append([event for event in direct if event.kind == "write"])
@@ -255,7 +260,10 @@ class _Reader:
 
     def _proves(self, claim: Node) -> bool:
         strength = tvm.sym.ProofStrength.SYMBOLIC_BOUND
-        return bool(self._analyzer.can_prove(_provable(claim), strength))
+        return bool(self._analyzer.can_prove(self._provable(claim), strength))
+
+    def _provable(self, expr: Node) -> Node:
+        return without_wrapping(expr, self._exact)
 
 
 def _steering(marked: list[Event], body: Node) -> set[int]:
@@ -268,19 +276,23 @@ def _steering(marked: list[Event], body: Node) -> set[int]:
     return found
 
 
-def _provable(claim: Node) -> Node:
-    """Hide arithmetic on data from the analyzer, which assumes that no integer wraps around."""
-    if not loads(claim):
-        return claim
+def without_wrapping(expr: Node, exact: set[int]) -> Node:
+    """Put an unknown in the place of each integer that may wrap around.
+
+    The analyzer reasons as if none could. That is fair only for wide, signed arithmetic on the
+    `exact` variables, which are the sizes and the loops' counters.
+    """
 
     def hide(node: Node) -> Node:
-        if isinstance(node, tirx.Cast) and node.ty.dtype.bits > node.value.ty.dtype.bits:
-            return node
-        return tirx.Var("unknown", node.ty) if loads(node) else node
+        if isinstance(node, tirx.Cast):
+            source, target = str(node.value.ty.dtype), str(node.ty.dtype)
+            is_exact = source in _INTEGERS and target in _INTEGERS and np.can_cast(source, target)
+        else:
+            is_exact = str(node.ty.dtype) in ("int32", "int64") and variables(node) <= exact
+        return node if is_exact else tirx.Var("unknown", node.ty)
 
-    return tvm_ffi.structural_map(
-        claim, ((tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.Cast), hide)
-    )
+    kinds = tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.Cast
+    return tvm_ffi.structural_map(expr, (kinds, hide))
 
 
 def _conjuncts(condition: Node) -> list[Node]:
