@@ -35,6 +35,8 @@ class Testing(Displayed):
 
 
 class Guard:
+    """Tests the calls of one function. `name` is shown with the progress of a slow test."""
+
     def __init__(self, module: Module, backend: Backend, name: str) -> None:
         self._module = module
         self._backend = backend

@@ -1,8 +1,9 @@
 """The caller's side of a check: send a saved program to the worker, and judge what comes back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -31,13 +32,14 @@ from mlckit.checks.messages import (
     Suspect,
 )
 from mlckit.checks.reruns import find_dependence, look_closer, run_again
-from mlckit.checks.revealing_inputs import variants
+from mlckit.checks.revealing_inputs import Variant, variants
 from mlckit.ir.uses import Uses
 from mlckit.records.elements import first_marked
 from mlckit.records.findings import BLOCK_KINDS, WARNINGS, Finding, KernelError, Report, in_order
 from mlckit.records.params import Array
 from mlckit.worker.client import Worker
 
+_BATCH_ELEMENTS = 2**20  # that are sent to the worker at once
 _MAX_CLOSER_LOOKS = 4  # at other inputs on which only rounding was wrong
 _ONLY_COMPILED = "Run as written, these loops are right. TVM's compiled code is not."
 _ONLY_ON_THE_DEVICE = (
@@ -150,10 +152,8 @@ class Checker:
         return findings
 
     def _on_variants(self, saved: str, uses: Uses, outputs: Outputs) -> list[Finding]:
-        tried = variants(self.case, uses, outputs, self.is_first_size)
-        results = self._run_again(saved, [variant.case for variant in tried], outputs)
         closer_looks = 0
-        for variant, got in zip(tried, results, strict=True):
+        for variant, got in self._run_variants(saved, uses, outputs):
             if got is None or not all(np.isfinite(a.astype(float)).all() for a in got.arrays):
                 continue  # an overflow is only a warning, and has a test of its own
             probe = _Probe(self, saved, variant.case, got)
@@ -165,6 +165,15 @@ class Checker:
             if closer_looks == _MAX_CLOSER_LOOKS:
                 break
         return []
+
+    def _run_variants(
+        self, saved: str, uses: Uses, outputs: Outputs
+    ) -> Iterator[tuple[Variant, Outputs | None]]:
+        remaining = variants(self.case, uses, outputs, self.is_first_size)
+        elements = sum(array.size for array in (*self.case.inputs, *outputs.arrays))
+        while batch := list(islice(remaining, 1 + _BATCH_ELEMENTS // max(1, elements))):
+            results = self._run_again(saved, [variant.case for variant in batch], outputs)
+            yield from zip(batch, results, strict=True)
 
     def _on_wide_integers(
         self, saved: str, draws: Sequence[Sequence[TestCase]], outputs: Outputs

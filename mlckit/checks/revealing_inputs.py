@@ -37,7 +37,9 @@ class Variant:
 Change = tuple[str, dict[int, Array]]  # its description, and the new inputs by their positions
 
 
-def variants(case: TestCase, uses: Uses, outputs: Outputs, is_first_size: bool) -> list[Variant]:
+def variants(
+    case: TestCase, uses: Uses, outputs: Outputs, is_first_size: bool
+) -> Iterator[Variant]:
     """The cases to try on a program that is right on `case`, the most telling first."""
     free = {
         position: array
@@ -60,14 +62,13 @@ def variants(case: TestCase, uses: Uses, outputs: Outputs, is_first_size: bool) 
         axes = sum(size > 1 for array in free.values() for size in array.shape)
         changes = chain(islice(_outliers(free, outputs, (), stays_near), axes), changes)
 
-    found = []
     for change in _unread(free, outputs, stays_near):
         variant = _variant(case, outputs, change)
         if variant and not all(map(np.array_equal, variant.case.expected, case.expected)):
-            found.append(variant)
+            yield variant
     runs = _affordable_runs(case, uses, outputs, is_first_size)
     made = (_variant(case, outputs, change) for change in islice(changes, runs))
-    return [*found, *filter(None, made)]
+    yield from filter(None, made)
 
 
 def _can_hide_a_term(case: TestCase, outputs: Outputs) -> bool:
