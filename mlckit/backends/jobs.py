@@ -102,6 +102,5 @@ def supervised(
             yield Finding(
                 "crash",
                 f"The worker process died while {stage.doing} ({death}).",
-                advice="The usual causes are an index out of bounds, a huge local buffer "
-                "and an unknown function.",
+                advice="The usual causes are an index out of bounds and an unknown function.",
             )

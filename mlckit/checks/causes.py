@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from mlckit.checks.comparison import Mismatch, Outputs, TestCase
-from mlckit.checks.dependence import Masks, dependence
+from mlckit.checks.dependence import Element, Masks, dependence, is_affected
 from mlckit.checks.messages import Suspect
 from mlckit.checks.tolerance import distance, is_float
 from mlckit.records.elements import element, element_map, first_marked, region_of, some_elements
@@ -72,8 +72,11 @@ def wrong_result(
 
     finding = wrong_values(mismatch, mismatch.workable)
     first = first_marked(mismatch.workable)[0]
-    wanted = in_the_reference(probe.usual_case if probe else case, mismatch, outputs, first)
+    usual = probe.usual_case if probe else case
+    wanted = in_the_reference(usual, mismatch, outputs, first)
     found = probe.dependence(mismatch.position, first) if probe and wanted else None
+    if wanted and found:
+        found = _without_rounding(_element_of(usual, mismatch, first), usual.inputs, wanted, found)
     differences = list(_differences(outputs.input_names, wanted, found))
     for suspect in probe.suspects() if probe else ():
         if not suspect.loses_terms or found is None or any(d.missing.any() for d in differences):
@@ -161,16 +164,34 @@ def in_the_reference(
     case: TestCase, mismatch: Mismatch, outputs: Outputs, index: Index
 ) -> Masks | None:
     """The input elements on which the reference's value for a wrong element depends."""
+    # In float64, its own rounding does not pass for a dependence.
+    wide = [array.astype(float) if is_float(array) else array for array in case.inputs]
+    inputs = wide if case.on(wide) else case.inputs
+    value = _element_of(case, mismatch, index)
+    return dependence(value, inputs, {*case.fixed, *outputs.steering}, _FLOAT64_NOISE)
+
+
+def _element_of(case: TestCase, mismatch: Mismatch, index: Index) -> Element:
+    """The reference's value for one element, as a function of the inputs."""
 
     def value(inputs: Sequence[Array]) -> float:
         if not (other := case.on(inputs)):
             return np.nan
         return float(other.expected[mismatch.position].reshape(mismatch.got.shape)[index])
 
-    # In float64, its own rounding does not pass for a dependence.
-    wide = [array.astype(float) if is_float(array) else array for array in case.inputs]
-    inputs = wide if case.on(wide) else case.inputs
-    return dependence(value, inputs, {*case.fixed, *outputs.steering}, _FLOAT64_NOISE)
+    return value
+
+
+def _without_rounding(
+    reference: Element, inputs: Sequence[Array], wanted: Masks, found: Masks
+) -> Masks:
+    """Drop the program's extra elements, if they also reach the reference through its rounding."""
+    masks = []
+    for position, (right, own) in enumerate(zip(wanted, found, strict=True)):
+        extra = own & ~right
+        is_rounding = extra.any() and is_affected(reference, inputs, position, extra)
+        masks.append(own & right if is_rounding else own)
+    return masks
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ It treats the program and the reference alike, as functions of arrays, so it wor
 
 import itertools
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ Masks = Sequence[Array]  # for each input, the elements that matter
 
 SECONDS = 3.0  # for one search
 _FEWEST_RUNS = 100  # that a search is likely to need
-_MAX_RUNS = 3000
+_MAX_CHANGES = 3000
 _BRANCHES = 4
 _MAX_RESOLVED = 128  # elements in a box that is searched one by one, and not only along its axes
 
@@ -39,24 +39,20 @@ def dependence(
     is_repeatable = element(inputs) == value  # which NaN is not
     if not is_repeatable or (time.monotonic() - began) * _FEWEST_RUNS > SECONDS:
         return None
-    runs = itertools.count()
+    changes = itertools.count()
 
     def mask_of(position: int) -> Array:
-        array = inputs[position]
-        extremes = _extremes(array)
+        extremes = _extremes(inputs[position])
 
         def matters(where: Any) -> bool:
-            for extreme in extremes:
-                if next(runs) > _MAX_RUNS or time.monotonic() - began > SECONDS:
-                    raise _OutOfTime
-                changed = array.copy()
-                changed[where] = extreme[where]
-                other = element([*inputs[:position], changed, *inputs[position + 1 :]])
-                if other != value and not abs(other - value) <= noise * abs(value):
-                    return True
-            return False
+            if next(changes) > _MAX_CHANGES or time.monotonic() - began > SECONDS:
+                raise _OutOfTime
+            others = _changed_values(element, inputs, position, where, extremes)
+            return any(
+                not abs(other - value) <= noise * abs(value) for other in others if other != value
+            )
 
-        return _search(array.shape, matters)
+        return _search(inputs[position].shape, matters)
 
     try:
         return [
@@ -67,6 +63,22 @@ def dependence(
         ]
     except _OutOfTime:
         return None
+
+
+def is_affected(element: Element, inputs: Sequence[Array], position: int, mask: Array) -> bool:
+    """Whether changing these elements of one input changes the result at all, even by rounding."""
+    others = _changed_values(element, inputs, position, mask, _extremes(inputs[position]))
+    value = element(inputs)
+    return any(other != value for other in others)
+
+
+def _changed_values(
+    element: Element, inputs: Sequence[Array], position: int, where: Any, extremes: list[Array]
+) -> Iterator[float]:
+    for extreme in extremes:
+        changed = inputs[position].copy()
+        changed[where] = extreme[where]
+        yield element([*inputs[:position], changed, *inputs[position + 1 :]])
 
 
 def _extremes(array: Array) -> list[Array]:

@@ -19,7 +19,6 @@ from mlckit.backends.remote import Isolated
 from mlckit.checks.inputs import as_argument, random_inputs, require_agreement, require_fit
 from mlckit.display import Displayed
 from mlckit.ir.calls import calls_unknown_code
-from mlckit.ir.footprints import may_overflow_the_stack
 from mlckit.ir.in_place import written_inputs
 from mlckit.ir.program import Module, is_model
 from mlckit.ir.signature import parameters
@@ -196,14 +195,8 @@ class Kernel(Displayed):
 
 def _compile(module: Module, name: str, backend: Backend, sanitize: bool) -> Guarded:
     program = guarded(module, backend, sanitize, name)
-    if sanitize and _can_crash(module, backend) and not is_registered_here(module):
+    can_crash = not backend.is_gpu and (backend.edit or calls_unknown_code(module))
+    if sanitize and can_crash and not is_registered_here(module):
         program = Isolated(program, module, backend)
     program.compile()
     return program
-
-
-def _can_crash(module: Module, backend: Backend) -> bool:
-    """Whether a call could end this process, although its own accesses are safe."""
-    if backend.is_gpu:
-        return False
-    return bool(backend.edit) or calls_unknown_code(module) or may_overflow_the_stack(module)

@@ -4,15 +4,12 @@ import math
 import re
 
 import tvm
-from tvm import s_tir, tirx
+from tvm import tirx
 
 from mlckit.ir import nodes
-from mlckit.ir.lowering import lower
 from mlckit.ir.nodes import Node, constant, find, key, op_name
-from mlckit.ir.program import Module, function_names, isolate
+from mlckit.ir.program import Module
 from mlckit.records import kernels as k
-
-_STACK_BYTES = 2**18  # half of what macOS gives a thread
 
 
 def footprints(lowered: Module) -> dict[str, k.Footprint]:
@@ -24,20 +21,6 @@ def footprints(lowered: Module) -> dict[str, k.Footprint]:
     kernels = ((str(v.name_hint), f) for v, f in lowered.functions_items() if v.name_hint != "main")
     scopes = ("shared", "shared.dyn", "local.*", "global.*")
     return {name: k.Footprint(name, *(sizes(f, scope) for scope in scopes)) for name, f in kernels}
-
-
-def may_overflow_the_stack(module: Module) -> bool:
-    """Whether a CPU function keeps more in "local" buffers than a small thread's stack holds."""
-
-    def is_large(body: Node) -> bool:
-        buffers = [allocation.buffer for allocation in find(body, tirx.AllocBuffer)]
-        buffers += [buffer for block in find(body, s_tir.SBlock) for buffer in block.alloc_buffers]
-        local = (buffer for buffer in buffers if buffer.scope() != "global")
-        return sum(size_of(buffer) * buffer.dtype.bits // 8 for buffer in local) > _STACK_BYTES
-
-    # Lowering shrinks a buffer to the part that is in use at one time, but is slow.
-    declared = (name for name in function_names(module) if is_large(module[name].body))
-    return any(is_large(lower(isolate(module, name), "llvm")["main"].body) for name in declared)
 
 
 def stranded_buffers(lowered: Module) -> list[tuple[str, str]]:

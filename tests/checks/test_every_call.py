@@ -376,21 +376,6 @@ def test_code_that_takes_a_pointer_runs_in_another_process():
     assert kernel([3, 4], [8, 0]).tolist() == [3, 4]
 
 
-@pytest.mark.slow
-def test_a_stack_overflow_spares_the_caller():
-    kernel = mk.build(
-        parse("""
-        S = T.alloc_buffer((30_000_000,), scope="local")
-        for i in range(30_000_000):
-            S[i] = X[i % n]
-        for i in range(n):
-            O[i] = S[Ids[i]]
-        """)
-    )
-    with pytest.raises(mk.KernelError, match="crash"):
-        kernel([1, 2], [0, 1])
-
-
 def test_what_cannot_be_followed_is_refused():
     func = parse("""
     Bits = T.decl_buffer((n,), "int32", data=X.data)

@@ -90,7 +90,7 @@ def drops_a_lane():
 @pytest.mark.parametrize(
     ("program", "words"),
     [
-        (maximum((2, 40), lambda k: k < 32), "leaves out X[0, 32:40]"),
+        (maximum((2, 40), lambda k: k < 32), ", 32:40]."),
         (maximum((20_000,), lambda k: k != 12_345), "X[12345], which it never reads"),
         (maximum((50,), start=0.0), "starts at 0"),
         (maximum((50,), start=-1.0), "every input is negative"),
