@@ -24,6 +24,7 @@ from mlckit.records.params import Array, count_inputs
 from mlckit.stepper.schedule import Schedule
 from mlckit.stepper.steps import read_steps
 
+_SMALL_ELEMENTS = 2**19
 _OTHER_SIZE = "If the program is not meant for this size, say so with an assert in it."
 _OWN_PASSES = "Your PassContext was not applied: a check compiles with TVM's default passes."
 
@@ -67,7 +68,10 @@ def check(
         return Report((case,), backend.name)
 
     registered_here, saved = registered_calls(module), programs.save(module)
-    with replace(backend.worker(), in_this_process=bool(registered_here)) as worker:
+    # Further runs reuse the worker's compiled code, unless its memory is wanted back at once.
+    is_small = sum(array.size for array in (*case.inputs, *case.expected)) < _SMALL_ELEMENTS
+    worker = replace(backend.worker(), in_this_process=bool(registered_here), reuse=is_small)
+    with worker:
         checker = Checker(case, backend, worker, sanitize, timeout, is_model(module))
         report = checker.report(saved)
         if stand_in := backend.stand_in(report.findings):
