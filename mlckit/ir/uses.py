@@ -9,6 +9,7 @@ from tvm import relax, s_tir, tirx
 
 from mlckit.ir import models, nodes
 from mlckit.ir.calls import outside_calls
+from mlckit.ir.cost import read_cost
 from mlckit.ir.index_ranges import Range, index_ranges
 from mlckit.ir.intrinsics import ATOMICS, written_through_pointers
 from mlckit.ir.nodes import DIVISIONS, Node, find, key, loads, op_name, operands, variables
@@ -18,6 +19,8 @@ from mlckit.ir.tile_sizes import tile_sizes
 
 _SHIFTS = (tirx.LShift, tirx.RShift)
 _BITWISE = (tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor, tirx.BitwiseNot)
+_LONG_SUM = 4096  # terms
+_LONG_RUN = 10**7  # statements
 _EXPONENTIALS = ("exp", "exp2", "exp10", "sinh", "cosh")
 
 
@@ -58,6 +61,16 @@ def read_uses(module: Module, sizes: dict[int, int]) -> Uses:
         return Uses((Use(),) * len(module["main"].params), takes_exp, selects, tiles, extremes)
     inputs = _in_model(module) if is_model(module) else _in_function(module, sizes)
     return Uses(tuple(inputs), takes_exp, selects, tiles, extremes)
+
+
+def can_hide_unread_inputs(module: Module) -> bool:
+    """Whether a result may look right on random values, although the function skips some of them.
+
+    Marking what is read slows the sanitizer, so a long run does without if its sums show each term.
+    """
+    cost = read_cost(module)
+    is_coarse = cost.reduction_length > _LONG_SUM or "float16" in " ".join(cost.arithmetic)
+    return cost.statements < _LONG_RUN or is_coarse or _selects(module["main"].body)
 
 
 def is_steered_by_data(module: Module) -> bool:

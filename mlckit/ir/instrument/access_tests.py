@@ -26,6 +26,7 @@ from mlckit.ir.nest import LOOP_KINDS
 from mlckit.ir.nodes import Node, constant, find, key, loads
 from mlckit.ir.program import Module
 from mlckit.ir.signature import parameters, shape_of, written_buffers
+from mlckit.ir.uses import can_hide_unread_inputs
 from mlckit.records.params import Array, Param
 
 MAX_OPEN_TURNS = 200_000_000  # in one run of a `while` loop, or of one whose extent is data
@@ -116,6 +117,7 @@ class _Tests(Rewriter):
         self.indices_only = indices_only
         self.log = tirx.decl_buffer([tirx.Var("size", "int64")], "int64", "log", layout=None)
         self.with_progress = with_progress
+        self.marks_reads = bool(inputs) and can_hide_unread_inputs(module)
         self.log_size = PROGRESS.stop
         self.read_marks: dict[int, Node] = {}
         self.counters = tirx.decl_buffer([3], "int64", "counters", scope="local", layout=None)
@@ -136,7 +138,7 @@ class _Tests(Rewriter):
                 self.shadow(param, wide(_START))
         read_marks = {}
         for position, param in enumerate(self.func.params):
-            if tirx.is_buffer_var(param) and key(param) in self.inputs:
+            if tirx.is_buffer_var(param) and key(param) in self.inputs and self.marks_reads:
                 read_marks[position] = len(self.extra)
                 self.read_marks[key(param)] = self.new_buffer(param.shape, "uint8", "was_read")
         code = [tirx.AllocBuffer(self.counters)]
