@@ -18,14 +18,12 @@ Message = TypeVar("Message")
 _MAX_ERROR_CHARACTERS = 2000
 
 
-def guarded(
-    module: Module, backend: Backend, sanitize: bool, name: str = "main", quickly: bool = False
-) -> Guarded:
+def guarded(module: Module, backend: Backend, sanitize: bool, name: str = "main") -> Guarded:
     """A function or a model, ready to run. Raises KernelError if it never could on this backend."""
     if is_model(module):
         return GuardedModel(module, backend, sanitize)
     backend.admit(module)
-    return GuardedFunction(module, backend, sanitize, name, quickly)
+    return GuardedFunction(module, backend, sanitize, name)
 
 
 @dataclass(frozen=True)
@@ -36,18 +34,17 @@ class RunRequest:
     backend: Backend
     inputs: Sequence[Array]
     sanitize: bool = field(default=False, kw_only=True)
-    quickly: bool = field(default=False, kw_only=True)
 
     def load(self) -> tuple[Guarded, Call]:
         """The program, which a process compiles only once, and its call on the inputs."""
-        module, program = _loaded(self.saved, self.backend, self.sanitize, self.quickly)
+        module, program = _loaded(self.saved, self.backend, self.sanitize)
         return program, Call.of(module, self.inputs)
 
 
 @lru_cache(maxsize=64)
-def _loaded(saved: str, backend: Backend, sanitize: bool, quickly: bool) -> tuple[Module, Guarded]:
+def _loaded(saved: str, backend: Backend, sanitize: bool) -> tuple[Module, Guarded]:
     module = programs.load(saved)
-    return module, guarded(module, backend, sanitize, quickly=quickly)
+    return module, guarded(module, backend, sanitize)
 
 
 @dataclass(frozen=True)
