@@ -100,10 +100,10 @@ class GuardedModel(Guarded):
     def _try_on_the_simulator(self, call: Call) -> tuple[Launch, ...]:
         if _shapes(call.given) in self._safe_shapes:
             return ()
-        launches = self._step_through(_as_trial(call)).launches
-        if self._follows_from_shapes:
+        trial = self._step_through(_as_trial(call))
+        if self._follows_from_shapes and not trial.excused_a_race:
             self._safe_shapes.add(_shapes(call.given))
-        return launches
+        return trial.launches
 
     def timer(self, call: Call) -> Timer:
         if self._whole is None:
@@ -125,6 +125,7 @@ class GuardedModel(Guarded):
         flops: list[int] = []
         launches: list[Launch] = []
         warnings: list[Finding] = []
+        excused: list[bool] = []
 
         def run_kernel(name: str, inner: Call, expected: Sequence[Array]) -> Sequence[Array]:
             with naming_function(name):
@@ -132,12 +133,15 @@ class GuardedModel(Guarded):
                 outcome = self._function(name, inner, for_timing).run(inner)
             flops.append(count_flops(inner.module))
             launches.extend(outcome.launches)
+            excused.append(outcome.excused_a_race)
             warnings.extend(in_function(name, finding) for finding in outcome.findings)
             return updating(inner, outcome.arrays)
 
         outcome = self._by_kernel.run(call, run_kernel)
         self._flops[_shapes(call.given)] = sum(flops)
-        return replace(outcome, findings=tuple(warnings), launches=tuple(launches))
+        return replace(
+            outcome, findings=tuple(warnings), launches=tuple(launches), excused_a_race=any(excused)
+        )
 
     def _function(self, name: str, call: Call, for_timing: bool) -> GuardedFunction:
         """One of the model's functions at this call's sizes, where it is safe to try if it fits."""

@@ -354,6 +354,29 @@ def test_equal_stores_on_a_real_gpu_say_nothing_of_the_next_call():
     assert kinds(guarded.inspect([np.arange(32, dtype="float32")], 1)) == ["race"]
 
 
+def test_nor_do_equal_stores_in_a_model_on_a_real_gpu(monkeypatch):
+    @T.prim_func(private=True)
+    def spread_one(X: T.Buffer((32,)), O: T.Buffer((32,))):
+        T.device_entry()
+        _block = T.cta_id([1])
+        t = T.thread_id([32])
+        S = T.alloc_shared((1,))
+        S[0] = X[t]
+        T.cuda.cta_sync()
+        O[t] = S[0]
+
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((32,), "float32"))
+    with builder.function("main", [x]):
+        name = builder.add_func(spread_one, "spread_one")
+        builder.emit_func_output(builder.emit(relax.call_tir(name, [x], x.ty)))
+    monkeypatch.setattr("mlckit.backends.BACKENDS", [ToyGpu])
+    monkeypatch.setattr(ToyGpu, "compile", lambda self, module, quickly=False: self.load(module))
+    model = mk.build(builder.get(), "toy")
+    assert model(np.ones(32, "float32")).tolist() == [1] * 32
+    with pytest.raises(mk.KernelError, match="race"):
+        model(np.arange(32, dtype="float32"))
+
+
 def test_a_pure_outside_function_is_followed():
     kernel = mk.build(
         parse('for i in range(n):\n    O[i] = T.call_pure_extern("float32", "expf", X[Ids[i]])')
