@@ -61,7 +61,6 @@ def __getattr__(name: str) -> Any:
     api = import_module("mlckit.notebook.api")
     if name not in _LIBRARY:
         return getattr(api, name)
-    import_module("mlckit.library").looked_up.add(name)
     module = import_module(f"mlckit.library.{_LIBRARY[name]}")
     return module if name == _LIBRARY[name] else getattr(module, name)
 

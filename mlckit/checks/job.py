@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -36,6 +37,9 @@ from mlckit.text import numbered
 Message = Stage | Finding | Cautions | AsWritten | Counted | Outputs | Timed | Uses
 _MAX_CAUTIONS = 3
 
+# A program that is checked again, on other inputs, then finds its sanitizer already compiled.
+_load = lru_cache(maxsize=8)(programs.load)
+
 
 class _NoResult(Exception):
     """One of a model's kernels gave nothing to go on with."""
@@ -48,7 +52,7 @@ def check_program(request: CheckRequest) -> Iterator[Message]:
 
 def _check(request: CheckRequest) -> Iterator[Message]:
     yield Stage("reading the program")
-    module = programs.load(request.saved)
+    module = _load(request.saved)
     if request.may_call is not None and (refusal := calls_out(module, request.may_call)):
         raise KernelError([refusal])
     if request.may_call and outside_calls(module) - outside_calls(module, graphs_only=True):

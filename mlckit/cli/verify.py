@@ -1,5 +1,7 @@
 """`mlckit verify`."""
 
+from typing import Annotated
+
 import typer
 
 from mlckit.cli.arguments import OwnFolder, usage_errors
@@ -7,7 +9,12 @@ from mlckit.cli.terminal import say
 from mlckit.files import how_to_install
 
 
-def verify(folder: OwnFolder = None) -> None:
+def verify(
+    folder: OwnFolder = None,
+    seeds: Annotated[
+        int, typer.Option(min=1, max=1000, help="How many draws of the random inputs to try.")
+    ] = 20,
+) -> None:
     """Self-test exercises: solutions pass, starters score 0, and wrong answers fail as meant."""
     from mlckit.classroom.authoring.verify import lacking_extras
     from mlckit.classroom.authoring.verify import verify as verdicts_on
@@ -23,7 +30,7 @@ def verify(folder: OwnFolder = None) -> None:
             say(f"--  Not tested: it needs the extra {extras[0]}.", indent=2)
             say(how_to_install(extras[0]))  # an indent would wrap the command
             continue
-        for verdict in verdicts_on(source):
+        for verdict in verdicts_on(source, seeds):
             mark = "FAIL" if verdict.problem else "ok"
             say(mark, f"{verdict.file:<36}", verdict.outcome, indent=2)
             if verdict.problem:

@@ -13,6 +13,7 @@ from mlckit.checks.guilty_step import SavedSchedule
 from mlckit.errors.explain import explain, reason
 from mlckit.files import how_to_install
 from mlckit.grading.catalogue import Answer, fingerprint
+from mlckit.grading.forbidden import ForbiddenCall, call_without
 from mlckit.grading.spec import Kind, Network
 from mlckit.ir import models
 from mlckit.ir import program as programs
@@ -22,7 +23,7 @@ from mlckit.stepper.schedule import Schedule
 from mlckit.stepper.steps import read_steps
 from mlckit.worker.alarm import OutOfTime, alarm
 
-_NOT_STARTED = "Not started yet. Replace the TODO in {}, and check again. Stuck? Try ex.hint()."
+_NOT_STARTED = "Not started yet. The function {} is still the starter, with its TODO."
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Request:
     kind: Kind
     starter: str | None  # the starter's fingerprint
     is_model: bool = False  # whether the result should be a Relax model
+    forbidden: Sequence[str] = ()  # dotted names that it may not call
     arguments: Sequence[Any] = ()
     refuses: Sequence[Sequence[Any]] = ()  # arguments at which it should raise an error
     start: str = ""  # the saved module that it is given
@@ -88,6 +90,8 @@ def ask(answer: Answer, request: Request) -> Reply:
         return _KINDS[request.kind](answer, request)
     except _BadAnswer as bad:
         return Finding("signature", f"{name} {bad.args[0]}", advice="".join(bad.args[1:]))
+    except ForbiddenCall as refusal:
+        return Finding("error", str(refusal), advice="Write that part yourself.")
     except MemoryError:
         advice = "Look for a list or an array that grows."
         return Finding("too-large", f"{name} ran out of memory.", advice=advice)
@@ -122,13 +126,13 @@ def _line_of(error: BaseException, answer: Answer) -> str:
     return f" at:  {line}" if line and not line.startswith("@") else ""
 
 
-def _call(answer: Answer, *arguments: Any) -> Any:
+def _call(answer: Answer, request: Request, *arguments: Any) -> Any:
     try:
         inspect.signature(answer).bind(*arguments)
     except TypeError as error:
         advice = "Keep the parameters that the starter has."
         raise _BadAnswer(f"is called with {len(arguments)} arguments: {error}.", advice) from None
-    return answer(*arguments)
+    return call_without(request.forbidden, answer, *arguments)
 
 
 def _hand_over(program: Any, request: Request) -> MadeProgram:
@@ -150,14 +154,15 @@ def _hand_over(program: Any, request: Request) -> MadeProgram:
 
 
 def _program(answer: Answer, request: Request) -> Reply:
-    reply = _hand_over(_call(answer, *request.arguments), request)
-    return replace(reply, refused=tuple(_refuses(answer, bad) for bad in request.refuses))
+    reply = _hand_over(_call(answer, request, *request.arguments), request)
+    refused = tuple(_refuses(answer, request, bad) for bad in request.refuses)
+    return replace(reply, refused=refused)
 
 
-def _refuses(answer: Answer, arguments: Sequence[Any]) -> bool:
+def _refuses(answer: Answer, request: Request, arguments: Sequence[Any]) -> bool:
     """Whether the answer raises an error in its own words. One from inside TVM does not count."""
     try:
-        answer(*arguments)
+        call_without(request.forbidden, answer, *arguments)
     except (ValueError, AssertionError) as error:
         return bool(str(error)) and explain(error) is None
     except Exception:
@@ -170,7 +175,7 @@ def _module(answer: Answer, request: Request) -> Reply:
         arguments = [torch_model(network.layers), tuple(network.input_shape)]
     else:
         arguments = [programs.load(request.start)]
-    return _hand_over(_call(answer, *arguments), request)
+    return _hand_over(_call(answer, request, *arguments), request)
 
 
 def torch_model(layers: Sequence[Any]) -> Any:
@@ -187,7 +192,7 @@ def torch_model(layers: Sequence[Any]) -> Any:
 
 def _schedule(answer: Answer, request: Request) -> Reply:
     sch = Schedule(programs.load(request.start))
-    _call(answer, sch)
+    _call(answer, request, sch)
     if not read_steps(sch):
         advice = "Apply primitives to the `sch` that the function is given."
         return NotAttempted(f"No steps yet. {advice}")
@@ -221,7 +226,7 @@ def _numpy(answer: Answer, request: Request) -> Reply:
         array.reads = reads
     fills = len(inspect.signature(answer).parameters) == len(inputs) + len(request.outputs)
     outputs = [array.copy() for array in request.outputs] if fills else []
-    result = _call(answer, *inputs, *outputs)
+    result = _call(answer, request, *inputs, *outputs)
     if not fills:
         outputs = [np.asarray(part) for part in (result if isinstance(result, tuple) else [result])]
     if any(array.dtype.kind not in "iubf" for array in outputs):

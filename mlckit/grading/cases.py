@@ -20,6 +20,7 @@ from mlckit.checks.reference import reference_arity
 from mlckit.checks.tolerance import Tolerance
 from mlckit.grading.answers import MadeArrays, MadeProgram, NotAttempted, Reply, Request
 from mlckit.grading.catalogue import Source
+from mlckit.grading.forbidden import resolved
 from mlckit.grading.spec import Case, Network
 from mlckit.ir import models
 from mlckit.ir import program as programs
@@ -67,7 +68,9 @@ def timed_question(source: Source) -> Question:
 
 def question_for(source: Source, case: Case, seed: int = 0, hidden: bool = False) -> Question:
     spec, reference = source.spec, source.spec.reference
-    request = Request(source.id, spec.kind, source.starter_fingerprint, spec.model)
+    request = Request(source.id, spec.kind, source.starter_fingerprint, spec.model, spec.forbidden)
+    for name in spec.forbids:
+        resolved(name)  # a misspelt name is the author's error, and must not cost a student marks
     with PARSING:  # which TVMScript does too
         start = spec.start(**case) if spec.start else None
     rng = np.random.default_rng(seed)
@@ -116,6 +119,7 @@ def report_on(
     worker: Worker,
     timeout: float,
     sanitize: bool = True,
+    explains: bool = True,
 ) -> Report:
     """Check what an answer made. The reply has the right types, but may otherwise be forged."""
     spec, finding = question.source.spec, _UNREADABLE
@@ -124,6 +128,8 @@ def report_on(
             checker = Checker(question.test_case, backend, worker, sanitize, timeout)
             is_model, allowed = question.request.is_model, list(spec.allows)
             checker = replace(checker, is_model=is_model, same_dtypes=True, may_call=allowed)
+            if not explains:
+                return replace(checker, explains=False).report(reply.saved)
             report = checker.report(reply.saved)
             return blame(checker, report, reply.schedule)[0] if reply.schedule else report
         case MadeArrays() if spec.kind == "numpy":

@@ -1,8 +1,7 @@
 """`mk.exercise`: one exercise, as a student uses it in a notebook."""
 
-import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +12,7 @@ from mlckit.backends.limits import TIMEOUT_SECONDS
 from mlckit.display import Displayed
 from mlckit.grading import progress
 from mlckit.grading.answers import MadeProgram, Reply, ask_in_time, timed_out, torch_model
-from mlckit.grading.cases import question_for, questions, report_on, timed_question
+from mlckit.grading.cases import Question, question_for, questions, report_on, timed_question
 from mlckit.grading.catalogue import Answer, ExerciseError, Source, find
 from mlckit.grading.grade import Grade
 from mlckit.grading.rubric import GradingTargets, grade
@@ -21,7 +20,6 @@ from mlckit.grading.spec import Network
 from mlckit.grading.speed import measure_speed, worth_timing
 from mlckit.ir import program as programs
 from mlckit.ir.program import Program
-from mlckit.library import READY_MADE, looked_up
 from mlckit.records.findings import KernelError
 from mlckit.worker.client import Worker
 
@@ -51,9 +49,9 @@ class Exercise(Displayed):
         file = getattr(getattr(answer, "__code__", None), "co_filename", "")
         if result.status != "missing" and Path(file) != self.source.folder / "solution.py":
             progress.record(self.source, result)
-        # A class's stored results keep that wording, but here `ex` may be another exercise.
-        way = f"putting .hint() in place of .check({self.id})"
-        result = replace(result, message=result.message.replace("ex.hint()", way))
+        if result.status == "missing" and self.source.spec.hints:
+            hint = f"Stuck? Try putting .hint() in place of .check({self.id})."
+            result = replace(result, message=f"{result.message} {hint}")
         if self.source.spec.timed is not None and worth_timing(result):
             question = timed_question(self.source)
             cpu = GradingTargets.of(self.source, target).scored_on
@@ -119,15 +117,19 @@ def grade_answer(
     """Grade a function. It runs in this process, and the programs that it makes in a worker."""
     if source.is_written:
         raise ExerciseError(f"{source.id} is answered in prose, and marked by the instructor.")
-    targets, asked = GradingTargets.of(source, target), questions(source, seed=0)
-    replies: list[Reply] = []
-    looked_up.clear()
-    for question in asked:
-        hung = replies and replies[-1] == timed_out(source.id, timeout)
-        replies.append(replies[-1] if hung else ask_in_time(answer, question.request, timeout))
-    for name in (f"mk.{name}" for name in READY_MADE if name in looked_up):
-        if name not in source.spec.allows:
-            message = f"{source.id} uses {name}. `mlckit grade` refuses that, and will give it 0."
-            warnings.warn(message, stacklevel=3)
+    targets = GradingTargets.of(source, target)
+    asked = questions(source, seed=0)
+    replies = replies_to(asked, answer, timeout)
     with Worker(sandbox=None) as worker:
         return grade(asked, replies, targets, worker, timeout)
+
+
+def replies_to(asked: Sequence[Question], answer: Answer, timeout: float) -> list[Reply]:
+    """Call the answer in each case. Once it has timed out, it is not waited for again."""
+    replies: list[Reply] = []
+    for question in asked:
+        if replies and replies[-1] == timed_out(question.source.id, timeout):
+            replies.append(replies[-1])
+        else:
+            replies.append(ask_in_time(answer, question.request, timeout))
+    return replies

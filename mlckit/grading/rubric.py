@@ -72,14 +72,17 @@ def grade(
     targets: GradingTargets,
     worker: Worker,
     timeout: float,
+    explains: bool = True,
 ) -> Grade:
-    """Check the reply to each question, and add up the marks."""
+    """Check each reply, and add up the marks. `explains` also looks for the cause of a bug."""
     source, spec = questions[0].source, questions[0].source.spec
     blanks = [reply for reply in replies if isinstance(reply, NotAttempted)]
     if len(blanks) == len(replies):
         return missing(source, blanks[0].why[:MAX_MESSAGE])
-    pairs = zip(questions, replies, strict=True)
-    verdicts = [_verdict(question, reply, targets, worker, timeout) for question, reply in pairs]
+    verdicts = [
+        _verdict(question, reply, targets, worker, timeout, explains)
+        for question, reply in zip(questions, replies, strict=True)
+    ]
 
     feedback = _Feedback()
     for verdict in _in_teaching_order(verdicts):
@@ -112,9 +115,14 @@ def grade(
 
 
 def _verdict(
-    question: Question, reply: Reply, targets: GradingTargets, worker: Worker, timeout: float
+    question: Question,
+    reply: Reply,
+    targets: GradingTargets,
+    worker: Worker,
+    timeout: float,
+    explains: bool,
 ) -> _Verdict:
-    report = report_on(question, reply, targets.scored_on, worker, timeout)
+    report = report_on(question, reply, targets.scored_on, worker, timeout, explains=explains)
     findings, on_device = report.findings, None
     if targets.device and report.ok:
         # The simulator has tested its accesses by now, and a driver cannot work in the sandbox.

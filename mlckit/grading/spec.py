@@ -8,6 +8,7 @@ import numpy as np
 
 from mlckit.checks.tolerance import Tolerance
 from mlckit.ir.program import Program
+from mlckit.library import READY_MADE
 from mlckit.records.graph import Graph, Model
 from mlckit.records.launches import Counters, Launch
 from mlckit.records.nest import Nest
@@ -85,6 +86,7 @@ class Spec:
     declaration_points: int = 0
     requirements: Sequence[Requirement] = ()
     allows: Sequence[str] = ()  # "mk.ops", "mk.recipes", and outside functions to call, by name
+    forbids: Sequence[str] = ()  # dotted names of functions, classes and modules
     model: bool = False  # whether a `program` answer returns a Relax model
     refuses: Sequence[Case] = ()  # cases at which a `program` answer must raise ValueError
     refusal_points: int = 0
@@ -111,8 +113,9 @@ class Spec:
                 "timed= needs a program exercise on the CPU, "
                 "whose reference is a NumPy ufunc such as np.matmul."
             )
-        if isinstance(self.allows, str):
-            raise ValueError(f"allows= takes a list of names, such as [{self.allows!r}].")
+        for field, names in (("allows", self.allows), ("forbids", self.forbids)):
+            if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+                raise ValueError(f'{field}= takes a list of names, such as ["numpy.matmul"].')
         if not self.cases or self.points <= 0:
             raise ValueError("An exercise needs at least one case, and some points.")
 
@@ -120,6 +123,12 @@ class Spec:
     def points(self) -> int:
         required = sum(requirement.points for requirement in self.requirements)
         return self.value_points + self.declaration_points + self.refusal_points + required
+
+    @property
+    def forbidden(self) -> list[str]:
+        """All that an answer may not call: `forbids`, and the kit's ready-made programs."""
+        ready_made = (f"mk.{name}" for name in READY_MADE)
+        return [*self.forbids, *(name for name in ready_made if name not in self.allows)]
 
     def _can_be_timed(self) -> bool:
         """Whether this is a CPU program whose reference a worker can find in NumPy, by name."""

@@ -1,5 +1,3 @@
 """Ready programs, their schedules, the choice between those, tuning, and the course's data."""
 
 READY_MADE = ("ops", "recipes")  # an answer may use these only where its exercise allows
-
-looked_up: set[str] = set()  # each `mk.NAME` of this folder, so that a check can warn of them

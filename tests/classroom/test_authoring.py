@@ -114,6 +114,19 @@ def test_ready_programs_are_barred_unless_the_exercise_allows_them():
     assert scores() == [10, 10]
 
 
+@pytest.mark.slow
+def test_verify_finds_a_wrong_answer_that_only_some_seeds_catch():
+    mlckit("new", "relu", "--from", "own", "--kind", "numpy")
+    folder = find("relu", "own").folder
+    lucky = (folder / "solution.py").read_text() + (
+        "\nright = relu\ndef relu(a, out):\n    right(a, out)\n    out[0] = abs(out[0])\n"
+    )
+    (folder / "wrong/corner.py").write_text(f"# Expected: wrong-result\n{lucky}")
+    run = mlckit("verify", "own")
+    assert (run.exit_code, "Its marks depend on the seed" in run.output) == (1, True)
+    assert "1 problems" in run.output
+
+
 def test_the_guide_leads_through_a_term():
     guide = GUIDE.read_text("utf-8")
     lines = (

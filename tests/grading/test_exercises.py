@@ -30,7 +30,7 @@ EVERY = [*in_course_order(), *in_course_order(OWN)]
 @pytest.mark.parametrize("source", [by_chapter(s, s.chapter, s.id) for s in EVERY])
 def test_every_exercise_verifies(source):
     require(*source.spec.needs)
-    verdicts = list(verify(source))
+    verdicts = list(verify(source, seeds=3))
     assert [verdict for verdict in verdicts if verdict.problem] == []
     assert len(verdicts) >= (4 if source.built_in else 3)
 

@@ -100,15 +100,6 @@ def test_only_a_numpy_ufunc_on_the_cpu_can_be_raced(change):
         replace(EXERCISE.source.spec, **change)
 
 
-def test_a_check_warns_of_what_the_grader_will_refuse():
-    def borrowed(m, n, k):
-        return mk.recipes.matmul(mk.ops.matmul(m, n, k, relu=True))
-
-    with pytest.warns(UserWarning, match="mk.recipes") as caught:
-        EXERCISE.check(borrowed)
-    assert "mk.ops" not in str(caught[0].message)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("registers", "size", "threads"), [(16, 32, 1), (32, 16, 8), (32, 64, 96)])
 def test_the_solution_passes_on_other_processors(registers, size, threads, monkeypatch):

@@ -1,13 +1,23 @@
-"""An author's self-test: solutions pass, starters score 0, and wrong answers fail as meant."""
+"""An author's self-test: solutions pass, starters score 0, and wrong answers fail as meant.
+
+The grader draws new inputs for each class, so all this must hold at every seed.
+"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from mlckit.backends.limits import TIMEOUT_SECONDS
 from mlckit.classroom.authoring.release import solution_leak
-from mlckit.grading.catalogue import ExerciseError, Source
-from mlckit.grading.exercise import grade_answer
+from mlckit.grading.answers import Reply
+from mlckit.grading.cases import questions
+from mlckit.grading.catalogue import Answer, ExerciseError, Source
+from mlckit.grading.exercise import replies_to
 from mlckit.grading.grade import Grade
+from mlckit.grading.rubric import GradingTargets, grade
+from mlckit.worker.client import Worker
+
+_SEED_STEP = 1009  # a case's inputs are drawn from the seed plus the case's position
 
 
 @dataclass(frozen=True)
@@ -26,7 +36,8 @@ def lacking_extras(source: Source) -> list[str]:
         return ["torch"] if module == "torch" else []
 
 
-def verify(source: Source) -> Iterator[Verdict]:
+def verify(source: Source, seeds: int) -> Iterator[Verdict]:
+    """A verdict on each sample answer of an exercise, which is tried at this many seeds."""
     try:
         is_written = source.is_written
     except ExerciseError as error:
@@ -38,16 +49,59 @@ def verify(source: Source) -> Iterator[Verdict]:
     wrong = sorted(f"wrong/{path.name}" for path in source.folder.glob("wrong/*.py"))
     for file in ("solution.py", "starter.py", *wrong):
         try:
-            grade = grade_answer(source, source.answer(file))
+            yield _verdict(source, file, 1 if file == "starter.py" else seeds)
         except Exception as error:  # the author's own code can raise anything
             yield Verdict(file, "not graded", f"{type(error).__name__}: {error}")
-            continue
-        reason = grade.findings[0].kind if grade.findings else grade.status
-        outcome = f"{grade.score}/{grade.max_score}  {reason}"
-        leak = solution_leak(source) if file == "starter.py" else None
-        yield Verdict(file, outcome, leak or _problem(file, source.text(file), grade))
     if not wrong:
         yield Verdict("wrong/", "empty", "Add a known-wrong answer, to show that one can fail.")
+
+
+def _verdict(source: Source, file: str, seeds: int) -> Verdict:
+    grades = _grades(source, source.answer(file), range(0, seeds * _SEED_STEP, _SEED_STEP))
+    first = grades[0]
+    lowest, *_, highest = sorted(each.score for each in [first, *grades.values()])
+    score = lowest if lowest == highest else f"{lowest} to {highest}"
+    reason = first.findings[0].kind if first.findings else first.status
+    leak = solution_leak(source) if file == "starter.py" else None
+    problem = leak or _luck(grades) or _problem(file, source.text(file), first)
+    return Verdict(file, f"{score}/{first.max_score}  {reason}", problem)
+
+
+def _grades(source: Source, answer: Answer, seeds: Sequence[int]) -> dict[int, Grade]:
+    """The answer's grade at each seed. One worker makes them all, so it compiles only once."""
+    targets = GradingTargets.of(source, "sim")
+    grades: dict[int, Grade] = {}
+    replies: list[Reply] = []
+    with Worker(sandbox=None) as worker:
+        for seed in seeds:
+            asked = questions(source, seed)
+            if not replies or source.spec.kind == "numpy":  # no other kind is given the inputs
+                replies = replies_to(asked, answer, TIMEOUT_SECONDS)
+            found = grade(asked, replies, targets, worker, TIMEOUT_SECONDS, explains=not grades)
+            is_repeat = any(found.findings == other.findings for other in grades.values())
+            grades[seed] = found
+            if is_repeat and _is_static(found):  # the same words for other inputs
+                break
+    return grades
+
+
+def _is_static(result: Grade) -> bool:
+    """Whether an answer's bugs lie in its program, going by its findings. Values are left out."""
+    kinds = {finding.kind for finding in result.findings if finding.severity == "error"}
+    return bool(kinds) and "wrong-result" not in kinds
+
+
+def _luck(grades: dict[int, Grade]) -> str | None:
+    """Say so if the seed decides whether an answer gets full marks."""
+    full = [str(seed) for seed, each in grades.items() if each.score == each.max_score]
+    if len(full) in (0, len(grades)):
+        return None
+    lower = next(seed for seed, each in grades.items() if each.score < each.max_score)
+    return (
+        f"Its marks depend on the seed. It gets full marks at {len(full)} of {len(grades)} seeds, "
+        f"such as {full[0]}, but not at {lower}. Add a case, or inputs of your own, that decide it "
+        "at every seed."
+    )
 
 
 def _problem(file: str, text: str, grade: Grade) -> str | None:

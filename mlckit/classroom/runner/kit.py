@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
 import mlckit
@@ -13,6 +12,7 @@ from mlckit.classroom.runner.deferred import Deferred, deferring
 from mlckit.classroom.runner.versions import Versions
 from mlckit.grading.catalogue import Answer, ExerciseError, find
 from mlckit.grading.exercise import Exercise
+from mlckit.grading.forbidden import Refused
 from mlckit.library import READY_MADE
 
 # `mk.build` is not among them, since code may depend on whether it raises.
@@ -20,15 +20,6 @@ _DEFERRED = (
     *("show", "steps", "passes", "accesses", "threads", "playground", "explore", "progress"),
     *("check", "bench", "profile", "roofline", "tune"),
 )
-
-
-class _Refused(ModuleType):
-    """Explains a refusal. What enforces it is that the sandbox cannot read these files."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise PermissionError(f"An answer to this exercise may not use {self.__name__}.")
 
 
 class _WatchedExercise(Exercise):
@@ -61,9 +52,9 @@ def install(allows: Sequence[str], handout: Path, versions: Versions) -> None:
         return watched
 
     vars(mlckit).update({name: deferring(_real(name)) for name in _DEFERRED}, exercise=exercise)
-    for name in READY_MADE:
+    for name in READY_MADE:  # whose files the sandbox does not let this process read
         if f"mk.{name}" not in allows:
-            vars(mlckit)[name] = sys.modules[f"mlckit.library.{name}"] = _Refused(f"mk.{name}")
+            vars(mlckit)[name] = sys.modules[f"mlckit.library.{name}"] = Refused(f"mk.{name}")
 
 
 def _real(name: str) -> Callable[..., object]:
