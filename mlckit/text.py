@@ -1,17 +1,11 @@
 """Reading text from bytes, and small helpers for writing sentences."""
 
-import codecs
 import io
 import tokenize
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-_MARKED = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 _LOOKALIKES = dict(zip("✓✗○◐◀↕−–→×÷…µ·", "+xo~<|-->x/.u.", strict=True))
 _NAMED = 5  # items, in `some_of`
 
@@ -20,24 +14,30 @@ _NAMED = 5  # items, in `some_of`
 class Decoded:
     text: str
     encoding: str
-    mark: bytes  # the byte-order mark, if the file had one
 
     def encode(self, text: str) -> bytes:
         """Encode `text` as this file was encoded."""
-        return self.mark + text.encode(self.encoding, "surrogateescape")
+        return text.encode(self.encoding, "surrogateescape")
 
 
 def decode(data: bytes, encoding: str | None = None, western: str = "cp1252") -> Decoded:
-    """Decode by the byte-order mark, or `encoding`, or as UTF-8, `western`, GBK or Shift-JIS."""
+    """Decode by the byte-order mark, or `encoding`, or as UTF-8, `western`, GBK or Shift-JIS.
+
+    Raises ValueError if the data is not text.
+    """
     import chardet  # a notebook never needs it
 
-    mark = next(filter(data.startswith, _MARKED), b"")
-    if not (encoding := _MARKED.get(mark, encoding)):
-        known = ["utf-8", western, "gb18030", "cp932"]
-        found = chardet.detect(data, include_encodings=known, max_bytes=len(data) + 1)
-        encoding = found["encoding"] or western
-    errors = "replace" if mark else "surrogateescape"  # which keeps bytes that mean nothing
-    return Decoded(data[len(mark) :].decode(encoding, errors), encoding, mark)
+    candidates = [encoding] if encoding else ["utf-8", western, "gb18030", "cp932"]
+    found = chardet.detect(
+        data,
+        max_bytes=len(data) + 1,
+        include_encodings=["ascii", "utf-8-sig", "utf-16", *candidates],
+        no_match_encoding=encoding or western,
+        empty_input_encoding=candidates[0],
+    )["encoding"]
+    if not found:
+        raise ValueError("The file is not text.")
+    return Decoded(data.decode(found, "surrogateescape"), found)
 
 
 def decode_python(data: bytes) -> Decoded:
@@ -50,9 +50,11 @@ def decode_python(data: bytes) -> Decoded:
 
 def require_encoding(name: str | None) -> None:
     try:
-        "".encode(name or "utf-8")
-    except LookupError:
-        raise ValueError(f"{name!r} is not an encoding. Try gbk, shift_jis or cp1252.") from None
+        decode(b"", name)
+    except ValueError:
+        raise ValueError(
+            f"{name!r} is not an encoding that the kit reads. Try gbk, shift_jis or cp1252."
+        ) from None
 
 
 def printable(text: str, stream: object) -> str:

@@ -15,6 +15,7 @@ from mlckit.cli import app
 from mlckit.ir.program import as_module
 
 ON_WINDOWS = sys.platform == "win32"
+TRUST = () if sys.platform == "linux" else ("--trust-submissions",)
 SEGFAULT = "0xC0000005, access violation" if ON_WINDOWS else "SIGSEGV"
 # On Windows, ctypes would turn a plain `string_at(0)` into an exception.
 CRASH = "import numpy; numpy.lib.stride_tricks.as_strided(numpy.ones(1), [2], [2**46])[1]"
@@ -72,6 +73,8 @@ def load_file(path):
 
 
 def mlckit(*arguments):
+    if arguments[:1] == ("grade",):
+        arguments = (*arguments, *TRUST)
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 

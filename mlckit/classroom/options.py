@@ -1,23 +1,26 @@
 """The options of `mlckit grade`, and which of them a folder of results remembers."""
 
-import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Any
 
 from mlckit.classroom.results.memory import Memory
+from mlckit.classroom.runner.settings import new_seed
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """None stands for an option that was not given."""
+
     paths: Sequence[Path]
     exercises: Sequence[str]
     chapter: str | None
     source: Path | None
-    target: str
+    target: str | None
     seed: int | None
-    timeout: float
-    memory_mb: int
+    timeout: float | None
+    memory_mb: int | None
     jobs: int | None
     scheduler: str | None
     out: Path | None
@@ -25,25 +28,24 @@ class Options:
     gradebook: Path | None
     column: str | None
     scale: bool | None
-    leaderboard: bool = False
-    add: bool = False
-    encoding: str | None = None
-    groups: Path | None = None
+    leaderboard: bool
+    add: bool
+    encoding: str | None
+    groups: Path | None
+    trust_submissions: bool
 
     def over(self, earlier: Memory | None) -> Memory:
         """What the last command left, with whatever this one gives in its place."""
         if self.add and not earlier:
             raise ValueError("--add needs --out, with the results of an earlier run in it.")
-        memory = earlier or Memory(seed=secrets.randbelow(10**6))
-        given = {name: getattr(self, name) for name in ("seed", "late_penalty", "column", "scale")}
-        given |= {"gradebook": _absolute(self.gradebook), "groups": _absolute(self.groups)}
-        given |= {"encoding": self.encoding, "source": _absolute(self.source)}
-        memory = replace(memory, **{name: v for name, v in given.items() if v is not None})
-        # Only an addition takes the choice of exercises from the class that it joins.
-        if self.exercises or self.chapter is not None or not self.add:
+        if not self.paths and not earlier:
+            raise ValueError("Name the submissions, or pass --out with an earlier run's results.")
+        memory = earlier or Memory(seed=new_seed())
+        if self.exercises or self.chapter is not None:  # the two together make one choice
             memory = replace(memory, exercises=tuple(self.exercises), chapter=self.chapter)
-        return memory if self.add else replace(memory, source=_absolute(self.source))
-
-
-def _absolute(path: Path | None) -> str | None:
-    return str(path.resolve()) if path else None
+        given: dict[str, Any] = {}
+        for name in {field.name for field in fields(Memory)} - {"exercises", "chapter"}:
+            value = getattr(self, name, None)
+            if value is not None:
+                given[name] = str(value.resolve()) if isinstance(value, Path) else value
+        return replace(memory, **given)

@@ -1,5 +1,6 @@
-"""`mlckit grade`: from the paths to the results, step by step."""
+"""`mlckit grade`: keep the new uploads, and then make every result from all that are kept."""
 
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, suppress
@@ -8,15 +9,24 @@ from pathlib import Path
 
 from mlckit.backends import resolve
 from mlckit.classroom.intake.archives import FileOpener
-from mlckit.classroom.intake.roster import Submission, Uploader, gather, joined
+from mlckit.classroom.intake.downloads import gather
+from mlckit.classroom.intake.roster import Submission, submissions
+from mlckit.classroom.intake.uploads import Uploads
 from mlckit.classroom.options import Options
 from mlckit.classroom.results import leaderboard
 from mlckit.classroom.results.gradebook import Gradebook
+from mlckit.classroom.results.marked_answers import MarkedAnswers
 from mlckit.classroom.results.memory import Memory
-from mlckit.classroom.results.overrides import apply_overrides
+from mlckit.classroom.results.overrides import (
+    Override,
+    apply_overrides,
+    read_overrides,
+    removed_students,
+)
+from mlckit.classroom.results.records import record_in
 from mlckit.classroom.results.result import Result
 from mlckit.classroom.results.store import COLUMN_ALONE, GRADEBOOK, LEADERBOARD, Store
-from mlckit.classroom.runner.batch import Local, is_current, mark_class
+from mlckit.classroom.runner.batch import Local, Markers, is_current, mark_class
 from mlckit.classroom.runner.cluster import Cluster
 from mlckit.classroom.runner.record import Record
 from mlckit.classroom.runner.settings import Settings
@@ -24,7 +34,7 @@ from mlckit.classroom.runner.timing import untimed, with_speeds
 from mlckit.files import write_atomically
 from mlckit.grading.cases import questions
 from mlckit.grading.catalogue import ExerciseError, Source, choose
-from mlckit.text import plural, require_encoding, some_of
+from mlckit.text import require_encoding, some_of
 
 _REPORT_SECONDS = 2  # between rewrites of results.json
 
@@ -50,98 +60,130 @@ ShowProgress = Callable[[int, str], AbstractContextManager[Callable[[], None]]]
 
 def grade_class(options: Options, show_progress: ShowProgress) -> Outcome:
     """Grade a class. A bad option raises ValueError or OSError before any grading starts."""
-    run = _Run(options, show_progress)
-    with closing(FileOpener(run.own_paths, run.memory.encoding)) as opener:
-        run.take_in(opener)
-        # The timing comes after all the marking, since any other work would disturb it.
-        run.time_answers(run.mark())
+    with tempfile.TemporaryDirectory(prefix="mlckit-uploads-") as spare:
+        run = _Run(options, show_progress, Path(spare))
+        with closing(run.markers()) as markers:
+            run.take_in()
+            to_time = run.mark(markers)
+        run.time_answers(to_time)  # after all the marking, since any other work would disturb it
     return run.write_results()
 
 
 class _Run:
-    def __init__(self, options: Options, show_progress: ShowProgress) -> None:
-        self.options, self.show_progress = options, show_progress
+    def __init__(self, options: Options, show_progress: ShowProgress, spare: Path) -> None:
+        """Check the options. With no --out, the uploads are kept in the folder `spare`."""
+        self.options = options
+        self.show_progress = show_progress
         self.store = Store(options.out) if options.out else None
+        self.uploads = self.store.uploads if self.store else Uploads(spare)
         self.memory = memory = options.over(self.store.memory if self.store else None)
+        self.outcome = Outcome(memory.seed)
         source = options.source or (Path(memory.source) if memory.source else None)
         self.sources = choose(source, memory.exercises, memory.chapter)
-        resolve(options.target)
+        resolve(memory.target)
         require_encoding(memory.encoding)
         if options.leaderboard and all(each.spec.timed is None for each in self.sources):
             raise ValueError("--leaderboard needs an exercise that is timed, such as fast_matmul.")
         self.gradebook = _gradebook(options, memory)
-        self.overrides = self.store.overrides(memory.encoding) if self.store else []
+        self.people = self.gradebook.people if self.gradebook else None
+        self.outcome.warnings += self.gradebook.notes if self.gradebook else []
+        self.overrides: list[Override] = []
+        if self.store and self.store.overrides_file.exists():
+            self.overrides, notes = read_overrides(self.store.overrides_file, memory.encoding)
+            self.outcome.warnings += notes
 
         own = (options.out, source, memory.gradebook, memory.groups)
         self.own_paths = [Path(path) for path in own if path]
-        secret = tuple(str(path.resolve()) for path in (*options.paths, *self.own_paths))
-        limits = options.timeout, options.target, options.memory_mb
-        self.settings = Settings(memory.seed, *limits, secret)
+        self.settings = Settings(
+            memory.seed,
+            memory.timeout,
+            memory.target,
+            memory.memory_mb,
+            secret=tuple(str(path.resolve()) for path in (*options.paths, *self.own_paths, spare)),
+            trusted=options.trust_submissions,
+        )
         for each in self.sources if source else ():
             _try_exercise(each, memory.seed)
 
-        self.outcome = Outcome(memory.seed)
         self.submissions: list[Submission] = []
         self._done: dict[str, Result] = {}
 
-    def take_in(self, opener: FileOpener) -> None:
-        """Find the submissions, and settle who is in this command's sheets."""
-        memory, ids = self.memory, [source.id for source in self.sources]
-        people = self.gradebook.people if self.gradebook else None
-        found, notes = gather(self.options.paths, opener, ids, people.fits if people else None)
-        groups = {work.student for work in found if people and people.members(work.student)}
-        self.submissions, everyone = joined(found, memory.students, groups)
-        for source in (source for source in self.sources if source.lacking_extras):
-            if any(work.mentions(source.id) for work in self.submissions):
-                source.require_extras()
-
-        names = [work.student for work in self.submissions]
-        others = [who for who in everyone if who.student not in set(names)]
-        if self.options.add:
-            names = [who.student for who in everyone]
-            notes += self._keep(others)
-        elif dropped := [who.student for who in others if who.student in memory.in_sheets]:
-            notes.append(
-                f"The sheets no longer hold {plural(len(dropped), 'student')}: {some_of(dropped)}. "
-                "Their results are kept, and the same command with --add brings them back."
-            )
-        self.outcome.warnings += notes
-        self.memory = replace(memory, students=tuple(everyone), in_sheets=tuple(names))
-
-    def _keep(self, others: Sequence[Uploader]) -> list[str]:
-        """Take these students' results as they are stored. Warn if they are out of date."""
-        stale, current = [], is_current(self.sources, self.settings)
-        for who in others:
-            record = (self.store and self.store.recall(who)) or Record({})
-            self._done[who.student] = Result.of(who, record, self.sources)
-            self.outcome.reused += 1
-            stale += [] if current(record) else [who.student]
-        why = "The exercises, the options or the kit have changed since these were graded"
+    def markers(self) -> Markers:
+        """What will run the students' code. Raises ValueError if it could not be isolated."""
+        address = self.options.scheduler
+        if not address or self.options.leaderboard:
+            self.settings.require_isolation()
         return (
-            [f"{why}: {some_of(stale)}. Pass their submissions to regrade them."] if stale else []
+            Cluster(self.settings, address) if address else Local(self.settings, self.options.jobs)
         )
 
-    def mark(self) -> list[tuple[Submission, Record]]:
+    def take_in(self) -> None:
+        """Add this command's uploads to those that are kept, and sort them all by student."""
+        paths, people = self.options.paths, self.people
+        fits = people.fits if people else None
+        with closing(FileOpener(self.own_paths, self.memory.encoding)) as opener:
+            found = gather(paths, opener, [source.id for source in self.sources], fits)
+            for source in self.sources:
+                if source.lacking_extras and any(each.mentions(source.id) for each in found):
+                    source.require_extras()
+            if self.store:
+                self.memory = self.store.begin(self.memory)
+            if found:
+                self.uploads.add(found, paths[0].resolve().name)
+        groups = (lambda name: bool(people.members(name))) if people else None
+        self.submissions, notes = submissions(self.uploads, fits, groups)
+        self.outcome.warnings += notes
+        if not self.submissions:
+            raise ValueError(f"{self.uploads.folder} holds no uploads. Name the submissions.")
+        if self.store:  # so that the sheets do not depend on the order of the commands
+            self.submissions.sort(key=lambda work: (work.student.casefold(), work.student))
+
+    def mark(self, markers: Markers) -> list[tuple[Submission, Record]]:
         """Mark every submission, and return those that still need a time for the leaderboard."""
-        store, settings, address = self.store, self.settings, self.options.scheduler
-        markers = Cluster(settings, address) if address else Local(settings, self.options.jobs)
-        recall, to_time, due = store.recall if store else lambda work: None, [], 0.0
-        with closing(markers), self.show_progress(len(self.submissions), "Grading") as advance:
-            if store:
-                store.remember(self.memory)
-            marked = mark_class(self.submissions, self.sources, settings, markers, recall)
-            for work, record, is_new in marked:
+        store, settings = self.store, self.settings
+        self._take_stored_results([work for work in self.submissions if work.result])
+        to_mark = [work for work in self.submissions if not work.result]
+        to_time = []
+        due = 0.0
+
+        def recall(work: Submission) -> Record | None:
+            return store.records.recall(work.student, work.id) if store else None
+
+        with self.show_progress(len(to_mark), "Grading") as advance:
+            for work, record, is_new in mark_class(
+                to_mark, self.sources, settings, markers, recall
+            ):
                 self._note(work, record, is_new)
                 self.outcome.reused += not is_new
                 self.outcome.graded += is_new and record == record.without_faults()
                 if self.options.leaderboard and untimed(record, self.sources):
                     to_time.append((work, record))
                 if store and is_new and time.monotonic() > due:
+                    so_far, _ = self._results(MarkedAnswers(self.memory))
                     with suppress(PermissionError):  # the sheet so far may be open in Excel
-                        store.write_scores(self._results(None)[0], settings.seed, complete=False)
+                        store.write_scores(so_far, settings.seed, complete=False)
                     due = time.monotonic() + _REPORT_SECONDS
                 advance()
         return to_time
+
+    def _take_stored_results(self, without_files: Sequence[Submission]) -> None:
+        """Use the results that an earlier release stored. Warn if they are out of date."""
+        stale = []
+        current = is_current(self.sources, self.settings) if without_files else None
+        for work in without_files:
+            assert work.result and current
+            record = Record({})
+            with suppress(OSError):
+                record = record_in(self.uploads.read(work.result)) or record
+            self._note(work, record, is_new=True)
+            self.outcome.reused += 1
+            if not current(record):
+                stale.append(work.student)
+        if stale:
+            self.outcome.warnings.append(
+                f"These keep their scores from an earlier mlckit, which did not keep their files: "
+                f"{some_of(stale)}. Pass their newest submissions once more to grade them again."
+            )
 
     def time_answers(self, to_time: Sequence[tuple[Submission, Record]]) -> None:
         with self.show_progress(len(to_time), "Timing") as advance:
@@ -155,19 +197,30 @@ class _Run:
 
     def write_results(self) -> Outcome:
         outcome, store = self.outcome, self.store
-        results, doubts = self._results(self.gradebook)
+        marks = MarkedAnswers(self.memory)
+        results, doubts = self._results(marks)
+        if not results:
+            raise ValueError("overrides.csv removes every student, so there is nothing to write.")
         outcome.results = results
         outcome.warnings += [f"{r.student}: {text}" for r in results for text in r.surprises]
-        outcome.warnings += doubts
+        outcome.warnings += doubts + _unanswered(results, self.sources)
         if self.options.leaderboard or (store and (store.folder / LEADERBOARD).exists()):
             outcome.warnings += leaderboard.left_off(results, self.sources)
             if store:
                 write_atomically(store.folder / LEADERBOARD, leaderboard.as_csv(results))
         if store:
+            store.remember(replace(self.memory, marked=marks.marked))
             self._fill_gradebook(store, results)
-            store.write_pages(results, self.sources, outcome.seed, outcome.warnings)
+            outcome.warnings += store.write_feedback(results)
+            store.write_class_pages(results, self.sources, outcome.seed, outcome.warnings)
+            store.remember(replace(self.memory, marked=marks.marked, shown=self._shown()))
             store.write_scores(results, outcome.seed, complete=True)
         return outcome
+
+    def _shown(self) -> dict[str, dict[str, str]]:
+        """The version of each answer that is now on the pages, or else that was there last."""
+        earlier = self.memory.shown
+        return {name: earlier.get(name, {}) | done.versions for name, done in self._done.items()}
 
     def _fill_gradebook(self, store: Store, results: Sequence[Result]) -> None:
         outcome, filled, earlier = self.outcome, None, None
@@ -183,16 +236,23 @@ class _Run:
     def _note(self, work: Submission, record: Record, is_new: bool) -> None:
         self._done[work.student] = Result.of(work, record, self.sources)
         if self.store and is_new:
-            self.store.keep(work, record)
+            self.store.records.keep(work.student, work.id, record)
 
-    def _results(self, gradebook: Gradebook | None) -> tuple[list[Result], list[str]]:
+    def _results(self, marks: MarkedAnswers) -> tuple[list[Result], list[str]]:
         """The results so far, with their overrides; and the doubts about those."""
-        memory = self.memory
-        results = [self._done[name] for name in memory.in_sheets if name in self._done]
+        memory, overrides = self.memory, self.overrides
+        results = [self._done[w.student] for w in self.submissions if w.student in self._done]
+        removed = removed_students(results, overrides, self.people)
         if not memory.exercises and memory.chapter is None:
-            results = _answered_chapters_only(results, self.sources)
-        people = gradebook.people if gradebook else None
-        return apply_overrides(results, self.overrides, memory.late_penalty, people)
+            staying = [result for result in results if result.student not in removed]
+            ids = _in_answered_chapters(staying, self.sources)
+            results = [
+                replace(r, grades=tuple(g for g in r.grades if g.id in ids)) for r in results
+            ]
+        results = [replace(result, late_penalty=memory.late_penalty) for result in results]
+        written = {source.id for source in self.sources if source.is_written}
+        results, doubts = apply_overrides(results, overrides, self.people, marks, written)
+        return [result for result in results if result.uploader[0] not in removed], doubts
 
 
 def _gradebook(options: Options, memory: Memory) -> Gradebook | None:
@@ -221,9 +281,26 @@ def _try_exercise(source: Source, seed: int) -> None:
         raise ExerciseError(f"The exercise {source.id} fails: {error!r}") from error
 
 
-def _answered_chapters_only(results: list[Result], sources: Sequence[Source]) -> list[Result]:
+def _in_answered_chapters(results: Sequence[Result], sources: Sequence[Source]) -> set[str]:
+    """The exercises of each chapter in which somebody has an answer."""
     chapters = {s.chapter for s in sources if any(s.id in result.answered for result in results)}
     if not chapters and any(result.pending for result in results):
-        return results  # with no grades left, these would add up to 0
-    ids = {source.id for source in sources if source.chapter in chapters}
-    return [replace(r, grades=tuple(g for g in r.grades if g.id in ids)) for r in results]
+        return {source.id for source in sources}  # with no grades left, these would add up to 0
+    return {source.id for source in sources if source.chapter in chapters}
+
+
+def _unanswered(results: Sequence[Result], sources: Sequence[Source]) -> list[str]:
+    """Name those who get 0 for a written question, in case the answer is somewhere else."""
+    notes = []
+    for source in (source for source in sources if source.is_written):
+        names = [
+            result.student
+            for result in results
+            if result.file and not result.problem
+            if any((grade.id, grade.status) == (source.id, "missing") for grade in result.marks)
+        ]
+        if names:
+            notes.append(
+                f"No answer to {source.id} was found, so it counts as 0: {some_of(names)}."
+            )
+    return notes

@@ -4,25 +4,28 @@ import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from mlckit.cli.arguments import AsJson, Chapter, Exercises, From, exercise_ids, usage_errors
 from mlckit.cli.terminal import progress_bar, say
 
 
 def grade(
+    context: Context,
     paths: Annotated[
-        list[Path], Argument(exists=True, help="Notebooks, .py files, folders, zips or tar files.")
-    ],
+        list[Path] | None,
+        Argument(exists=True, help="Notebooks, .py files, folders, zips or tar files."),
+    ] = None,
     exercises: Exercises = "",
     chapter: Chapter = None,
     source: From = None,
     target: Annotated[str, Option(help="cuda makes a real GPU count; sim leaves it out.")] = "cpu",
     as_json: AsJson = False,
     out: Annotated[
-        Path | None, Option(file_okay=False, help="For the results. A run there can be resumed.")
+        Path | None,
+        Option(file_okay=False, help="Keeps the class: its uploads, options and results."),
     ] = None,
     seed: Annotated[
         int | None, Option(min=0, help="For the random inputs. Default: --out's, or a new one.")
@@ -31,11 +34,11 @@ def grade(
         int | None, Option(min=1, max=256, help="Submissions at once. Default: one for each core.")
     ] = None,
     timeout: Annotated[
-        float, Option(min=0.1, max=86400, help="Seconds for each cell and answer.")
+        float, Option(min=0.1, max=86400, help="CPU seconds for each cell and answer.")
     ] = 30,
     memory: Annotated[int, Option(min=128, help="Megabytes for a student's code.")] = 1024,
     late_penalty: Annotated[
-        float | None, Option(min=0, max=100, help="Per cent off a late score. --out remembers it.")
+        float | None, Option(min=0, max=100, help="Per cent off a late score.")
     ] = None,
     gradebook: Annotated[
         Path | None, Option(exists=True, dir_okay=False, help="A Canvas or Moodle export to fill.")
@@ -48,30 +51,37 @@ def grade(
     leaderboard: Annotated[
         bool, Option("--leaderboard", help="Then time right answers, one at a time. No points.")
     ] = False,
-    add: Annotated[
-        bool, Option("--add", help="Grade these into the class that --out already holds.")
-    ] = False,
+    add: Annotated[bool, Option("--add", help="Stop unless --out already holds a class.")] = False,
     encoding: Annotated[
         str | None, Option(metavar="NAME", help="Of sheets, and of names in a zip, such as gbk.")
     ] = None,
     groups: Annotated[
         Path | None, Option(exists=True, dir_okay=False, help="A CSV of each student's group.")
     ] = None,
+    trust_submissions: Annotated[
+        bool,
+        Option("--trust-submissions", help="Grade even where students' code cannot be isolated."),
+    ] = False,
 ) -> None:
     """Grade one student or a class. By default, every chapter that has an answer in the files."""
     from mlckit.classroom.options import Options
     from mlckit.classroom.run import grade_class
     from mlckit.cli.summary import print_outcome
 
+    def if_given(name: str) -> Any:
+        """An option's value. None for a default, which must not replace what --out remembers."""
+        source = context.get_parameter_source(name)
+        return None if source and source.name == "DEFAULT" else context.params[name]
+
     options = Options(
-        paths=paths,
+        paths=paths or (),
         exercises=exercise_ids(exercises),
         chapter=chapter,
         source=source,
-        target=target,
+        target=if_given("target"),
         seed=seed,
-        timeout=timeout,
-        memory_mb=memory,
+        timeout=if_given("timeout"),
+        memory_mb=if_given("memory"),
         jobs=jobs,
         scheduler=scheduler,
         out=out,
@@ -83,6 +93,7 @@ def grade(
         add=add,
         encoding=encoding,
         groups=groups,
+        trust_submissions=trust_submissions,
     )
     try:
         # What an exercise prints must stay out of the JSON.

@@ -18,11 +18,13 @@ def release(
     gradescope: Annotated[
         bool, Option("--gradescope", help="Make autograder.zip instead.")
     ] = False,
-    seed: Annotated[int, Option(min=0, help="For the autograder's random inputs.")] = 0,
+    seed: Annotated[
+        int, Option(min=0, help="For the autograder's inputs. 0 stands for a new, secret seed.")
+    ] = 0,
     force: Annotated[bool, Option("--force", help="Replace files that differ.")] = False,
 ) -> None:
     """Make the students' notebooks, without solutions or hidden cases."""
-    from mlckit.classroom.authoring.autograder import autograder_zip
+    from mlckit.classroom.authoring.autograder import autograder_zip, seed_for
     from mlckit.classroom.authoring.release import (
         AUTOGRADER,
         require_no_solution_in,
@@ -36,6 +38,7 @@ def release(
         sources = catalogue.choose(root, exercise_ids(exercises), chapter)
         if gradescope:
             student_files(sources)  # which tries each exercise
+            seed = seed or seed_for(out / AUTOGRADER)
             files = {AUTOGRADER: autograder_zip(sources, seed)}
         else:
             files = student_files(sources)

@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 
 from mlckit.classroom.options import Options
+from mlckit.classroom.results.feedback import remarks
 from mlckit.classroom.results.leaderboard import places
-from mlckit.classroom.results.pages import protection_summary, remarks
+from mlckit.classroom.results.pages import protection_summary
 from mlckit.classroom.results.result import Result, as_json, shown_score
 from mlckit.classroom.run import Outcome
 from mlckit.cli.terminal import say, table
@@ -27,12 +28,14 @@ def print_outcome(outcome: Outcome, options: Options, in_json: bool) -> None:
         )
     if outcome.upload:
         notes.append(f"{outcome.filled} scores are in {outcome.upload}, ready to upload.")
+        if waiting := [result.student for result in outcome.results if result.pending]:
+            notes.append(f"It lacks those who are unmarked or not graded: {some_of(waiting)}.")
     for note in notes:
         say(note, error=in_json)
     if failed := outcome.not_graded:
         names, cause = some_of([result.student for result in failed]), failed[0].problem or ""
         say(f"mlckit: no score for {names}. {cause}".strip(), error=True)
-        say("Mend the cause, and grade them again.", error=True)
+        say("Fix the cause, and grade them again.", error=True)
 
 
 def _print_results(results: Sequence[Result]) -> None:
@@ -49,7 +52,9 @@ def _print_results(results: Sequence[Result]) -> None:
 
 
 def _out_of(result: Result) -> str:
-    return result.total if result.score is None else f"{result.score}/{result.max_score}"
+    if result.score is None:
+        return result.total
+    return f"{result.score}/{result.max_score}" + (" so far" if result.pending else "")
 
 
 def _print_student(result: Result) -> None:
@@ -78,5 +83,5 @@ def _print_class(results: Sequence[Result]) -> None:
         rows.append((r.student, *scores, "problem" if r.problem else "late" if r.late else ""))
     table(("student", "score", *(grade.id for grade in results[0].grades[:shown]), ""), rows)
     for result in results:
-        for remark in filter(None, [result.problem, *result.notes]):
+        for remark in filter(None, [result.problem, *result.all_notes]):
             say(f"{result.student}: {remark}")

@@ -24,7 +24,7 @@ class Entry:
     id: str
     chapter: str
     title: str
-    status: Status  # "missing" until a first attempt
+    status: Status  # "missing" until a first attempt, and "unmarked" for a written question
     score: float
     max_score: float
 
@@ -88,9 +88,15 @@ def progress(ids: Sequence[str] | None = None, source: str | Path | None = None)
     """Your best scores: on the exercises `ids`, or those of the folder `source`, or else on all."""
     chosen = in_course_order(source) if ids is None else [find(name, source) for name in ids]
     entries = {
-        _file(s): Entry(s.id, s.chapter, s.spec.title, "missing", 0, s.spec.points)
+        _file(s): Entry(
+            s.id,
+            s.chapter,
+            s.spec.title,
+            "unmarked" if s.is_written else "missing",
+            0,
+            s.spec.points,
+        )
         for s in chosen
-        if not s.is_written
     }
     others_too = ids is None and source is None
     for path in sorted(progress_folder().glob("*.json")):

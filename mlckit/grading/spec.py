@@ -86,7 +86,6 @@ class Spec:
     declaration_points: int = 0
     requirements: Sequence[Requirement] = ()
     allows: Sequence[str] = ()  # "mk.ops", "mk.recipes", and outside functions to call, by name
-    forbids: Sequence[str] = ()  # dotted names of functions, classes and modules
     model: bool = False  # whether a `program` answer returns a Relax model
     refuses: Sequence[Case] = ()  # cases at which a `program` answer must raise ValueError
     refusal_points: int = 0
@@ -94,6 +93,7 @@ class Spec:
     timed: Case | None = None  # where a right answer is timed beside the reference, for no points
     rtol: float | None = None  # as in `mk.check`, for an approximation made on purpose
     atol: float | None = None
+    forbids: Sequence[str] = ()  # dotted names of functions, classes and modules
 
     def __post_init__(self) -> None:
         Tolerance.of(self.rtol, self.atol)

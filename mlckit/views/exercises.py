@@ -132,26 +132,47 @@ class _Chapter:
 
 def _current(chapters: Sequence[_Chapter]) -> _Chapter | None:
     """The last chapter that was begun, or the one after it if that is finished."""
-    begun = (n for n, c in enumerate(chapters) if any(e.status != "missing" for e in c.entries))
+    begun = (
+        n for n, c in enumerate(chapters) if any(look_of(e.status) != "missing" for e in c.entries)
+    )
     onwards = chapters[max(begun, default=0) :]
-    unfinished = (c for c in onwards if any(entry.status != "passed" for entry in c.entries))
+    unfinished = (
+        c for c in onwards if any(e.status not in ("passed", "unmarked") for e in c.entries)
+    )
     return next(unfinished, chapters[-1] if chapters else None)
 
 
 def _summary(progress: Progress) -> str:
-    passed = f"{len(progress.passed)} of {len(progress.entries)} exercises passed"
-    return f"{passed}, {_points(progress.entries)} points"
+    written = [entry for entry in progress.entries if entry.status == "unmarked"]
+    passed = f"{len(progress.passed)} of {len(progress.entries) - len(written)} exercises passed"
+    summary = f"{passed}, {_points(progress.entries)} points"
+    if written:
+        points = tidy(sum(entry.max_score for entry in written))
+        summary += (
+            f". Your instructor marks {plural(len(written), 'written question')}, worth {points}"
+        )
+    return summary
+
+
+def _entry_marks(entry: Entry) -> str:
+    score = "–" if entry.status == "unmarked" else entry.score
+    return f"{score}/{entry.max_score}"
 
 
 @display.html.register
 def _progress_html(progress: Progress) -> str:
     groups = groupby(progress.entries, lambda entry: entry.chapter)
     chapters = [_Chapter(name, list(entries)) for name, entries in groups]
-    menu = {"chapters": chapters, "current": _current(chapters), "glyphs": GLYPHS}
+    menu: dict[str, object] = {
+        "chapters": chapters,
+        "current": _current(chapters),
+        "glyphs": GLYPHS,
+    }
+    menu |= {"marks": _entry_marks, "look": look_of}
     return render("progress.html", summary=_summary(progress), read_at=progress.read_at, **menu)
 
 
 @display.text.register
 def _progress_text(progress: Progress) -> str:
-    lines = (f"  {GLYPHS[e.status]} {e.id} ({e.score}/{e.max_score})" for e in progress.entries)
+    lines = (f"  {GLYPHS[e.status]} {e.id} ({_entry_marks(e)})" for e in progress.entries)
     return "\n".join([_summary(progress), *lines])

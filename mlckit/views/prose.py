@@ -2,8 +2,9 @@
 
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 from xml.etree.ElementTree import tostring
 
 from markdown_it import MarkdownIt
@@ -13,6 +14,7 @@ from markupsafe import Markup, escape
 
 _CODE_SPAN = re.compile(r"`([^`\n]+)`")
 _DOLLAR_BEFORE_CODE = re.compile(r"\$[^$]*`")
+_MACRO = re.compile(r"\\(def|\w*newcommand|\w*newenvironment|DeclareMathOperator)(?![A-Za-z])")
 # \href, \style and \class would let a formula reach the rest of the page.
 _UNSAFE_ATTRIBUTES = ("href", "style", "class")
 
@@ -25,6 +27,11 @@ def prose_html(markdown_text: str, allow_html: bool = False) -> Markup:
     return Markup(_parser(allow_html).render(markdown_text))
 
 
+def answer_html(markdown_text: str, pictures: Mapping[str, str]) -> Markup:
+    """Render a student's Markdown. It shows only `pictures`, which are data URLs by address."""
+    return Markup(_parser(False).render(markdown_text, {"pictures": pictures}))
+
+
 def message_html(text: str) -> Markup:
     """Show what is between backticks as code, and all the rest as it is."""
     return Markup(_CODE_SPAN.sub(r"<code>\1</code>", str(escape(text))))
@@ -32,15 +39,18 @@ def message_html(text: str) -> Markup:
 
 @cache
 def _parser(allow_html: bool) -> MarkdownIt:
-    from mdit_py_plugins.dollarmath import dollarmath_plugin  # most views have no prose
+    from mdit_py_plugins.amsmath import amsmath_plugin  # most views have no prose
+    from mdit_py_plugins.dollarmath import dollarmath_plugin
 
     parser = MarkdownIt("js-default", {"html": allow_html})
     # As in Pandoc, a dollar beside a space or before a digit ends no formula: "$5 and $6".
     rules = {"allow_space": False, "allow_digits": False, "allow_labels": False}
     parser.use(dollarmath_plugin, double_inline=True, **rules)
     parser.inline.ruler.before("math_inline", "dollar_before_code", _dollar_before_code)
-    for kind in ("math_inline", "math_inline_double", "math_block"):
+    parser.use(amsmath_plugin)
+    for kind in ("math_inline", "math_inline_double", "math_block", "amsmath"):
         parser.add_render_rule(kind, _formula)
+    parser.add_render_rule("image", _picture)
     return parser
 
 
@@ -54,15 +64,27 @@ def _dollar_before_code(state: StateInline, silent: bool) -> bool:
     return True
 
 
-def _formula(_renderer: object, tokens: Sequence[Token], index: int, *_: object) -> str:
+def _picture(renderer: Any, tokens: Sequence[Token], index: int, options: Any, env: Any) -> str:
+    if "pictures" in env:
+        address = str(tokens[index].attrs["src"])
+        if not (url := env["pictures"].get(address)):
+            return Markup("<em>[A picture that is not shown here. See the notebook.]</em>")
+        tokens[index].attrs["src"] = url
+    return str(type(renderer).image(renderer, tokens, index, options, env))
+
+
+def _formula(_renderer: object, tokens: Sequence[Token], index: int, _: object, env: Any) -> str:
     from latex2mathml.converter import convert_to_element
 
     tex, fence = tokens[index].content.strip(), tokens[index].markup
+    as_typed = Markup("<code>{0}{1}{0}</code>").format(fence, tex)
+    if "pictures" in env and _MACRO.search(tex):  # a student's could expand without end
+        return as_typed
     try:
         # Its `convert` would pass on the tags in a \text{…}.
-        math = convert_to_element(tex, display="block" if fence == "$$" else "inline")
+        math = convert_to_element(tex, display="inline" if fence == "$" else "block")
     except Exception:  # it has a dozen kinds of its own, and lets others through
-        return Markup("<code>{0}{1}{0}</code>").format(fence, tex)
+        return as_typed
     del math.attrib["xmlns"]
     for element in math.iter():
         element.text = html.unescape(element.text or "")  # it writes symbols as entities

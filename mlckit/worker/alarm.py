@@ -9,7 +9,10 @@ from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 
+from mlckit.worker.sandbox import inside
+
 _AGAIN_SECONDS = 1
+_SHORTEST_SECONDS = 0.1
 
 
 class OutOfTime(BaseException):
@@ -52,18 +55,27 @@ else:
     _SIGNAL, _set_timer = signal.SIGALRM, partial(signal.setitimer, signal.ITIMER_REAL)
 
 
-def _on_signal(number: int, frame: FrameType | None) -> None:
-    rang, _thread_timer.rang = _thread_timer.rang, False
-    raise OutOfTime if rang or number != signal.SIGINT else KeyboardInterrupt
-
-
 @contextmanager
 def alarm(seconds: float) -> Iterator[None]:
-    """Raise OutOfTime after this long, and then each second. Off the main thread, do nothing."""
+    """Raise OutOfTime after this long, and then each second. Off the main thread, do nothing.
+
+    In the sandbox, it waits for this much CPU time too. There a sleep is ended from outside.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    handler = signal.signal(_SIGNAL, _on_signal)
+    due = time.process_time() + seconds
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        rang, _thread_timer.rang = _thread_timer.rang, False
+        if number == signal.SIGINT and not rang:
+            raise KeyboardInterrupt
+        left = due - time.process_time()
+        if left <= 0 or not inside.confined:
+            raise OutOfTime
+        _set_timer(max(left, _SHORTEST_SECONDS), _AGAIN_SECONDS)
+
+    handler = signal.signal(_SIGNAL, on_signal)
     timer = _set_timer(seconds, _AGAIN_SECONDS)
     try:
         yield

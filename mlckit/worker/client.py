@@ -29,6 +29,9 @@ _WINDOWS_FAULTS = {  # by exit status
     0xC0000374: "heap corruption",
     0xC0000409: "aborted",
 }
+# A sandboxed job's time limit counts the time that it uses. It gets this long in all to use it.
+_STALL_FACTOR = 5
+_STALL_SECONDS = 30
 _GONE = object()  # in place of a message, once the process has ended
 
 Request = TypeVar("Request")
@@ -59,6 +62,14 @@ class JobFailed(Stopped, RuntimeError):
     """The job raised an exception. The text is its last line, and the cause its traceback."""
 
 
+class MachineFault(RuntimeError):
+    """The machine kept a sandboxed job from finishing, which says nothing about the job."""
+
+
+class Killed(MachineFault):
+    """A sandboxed job's process was killed, and not by us."""
+
+
 @dataclass(kw_only=True)
 class Worker:
     """Runs jobs one after another in a process of its own. Use it in a `with`.
@@ -71,6 +82,7 @@ class Worker:
     in_this_process: bool = False  # for a job that needs something which only the caller has
     reuse: bool = True  # False gives each job a new fork, and its memory back at once
     spawn: bool = False  # start the process afresh, since a GPU's driver fails in a forked one
+    used_seconds: float = field(default=0, init=False)  # by its jobs so far, if it has a sandbox
     _child: "_Child | None" = field(default=None, init=False)
 
     def __enter__(self) -> "Worker":
@@ -108,7 +120,10 @@ class Worker:
     def run(
         self, job: Callable[[Request], Iterator[Message]], request: Request, timeout: float
     ) -> Generator[Message, None, None]:
-        """Yield the job's messages as they come. It has `timeout` seconds for each."""
+        """Yield the job's messages as they come. It has `timeout` seconds for each.
+
+        In a sandbox, those are the seconds that it uses: see `sandbox.stopwatch`.
+        """
         if self.in_this_process or inside.confined:  # no process can start inside the sandbox
             yield from job(request)
             return
@@ -117,14 +132,21 @@ class Worker:
         try:
             child.send(wire.Order(f"{job.__module__}:{job.__name__}"), request)
             while (message := child.receive(expected, timeout)) is not _GONE:
+                self.used_seconds += child.used_seconds
                 if isinstance(message, wire.Done):
                     if self.reuse or self._keeps_its_process:  # never after an unfinished job
                         self._child = child
                     return
                 yield message
+            died_by_itself = not child.damage and child.has_died()
+        except TimedOut:
+            self.used_seconds += timeout
+            raise
         finally:
             if self._child is not child:
                 status = child.end()
+        if died_by_itself and sys.platform != "win32" and status == -signal.SIGKILL:
+            raise Killed("Its process was killed, as happens when a machine runs out of memory.")
         raise Crashed(child.damage or _describe_exit(status))
 
 
@@ -166,6 +188,7 @@ class _Child:
 
     def __init__(self, module: str, rules: Rules | None, spawn: bool) -> None:
         self._rules, self.damage = rules, ""
+        self.used_seconds = 0.0  # for the last message
         self._watch: Watch | None = None
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._room = threading.Semaphore(2)  # or a job could fill our memory with messages
@@ -193,6 +216,10 @@ class _Child:
     def is_alive(self) -> bool:
         return self._process.popen.poll() is None
 
+    def has_died(self) -> bool:
+        """Whether a sandboxed process that has closed its connection has also ended."""
+        return bool(self._watch and self._watch.has_ended())
+
     def send(self, *messages: object) -> None:
         threading.Thread(target=self._write, args=messages, daemon=True).start()
 
@@ -211,15 +238,27 @@ class _Child:
         return message
 
     def _next(self, seconds: float) -> object:
-        deadline, watch = time.monotonic() + seconds, self._watch
+        watch = self._watch
+        longest = _STALL_FACTOR * seconds + _STALL_SECONDS if watch else seconds
+        deadline = time.monotonic() + longest
+        self.used_seconds = watch.newly_used_seconds() if watch else 0  # before this wait began
+        allowed = self.used_seconds + seconds
         while (left := deadline - time.monotonic()) > 0:
-            if watch and (limit := watch.breach()):
-                raise OverLimit(limit)
+            if watch:
+                self.used_seconds += watch.newly_used_seconds()
+                if limit := watch.breach():
+                    raise OverLimit(limit)
             with contextlib.suppress(queue.Empty):
                 # A short wait even with no watch, since on Windows no interrupt ends one.
                 message = self._inbox.get(timeout=min(left, INTERVAL_SECONDS))
                 self._room.release()
                 return message
+            if self.used_seconds >= allowed:
+                raise TimedOut
+        if watch:
+            raise MachineFault(
+                f"The machine gave it only {self.used_seconds:.1f} s of CPU time in {longest:g} s."
+            )
         raise TimedOut
 
     def end(self) -> int:

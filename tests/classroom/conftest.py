@@ -6,6 +6,10 @@ import pytest
 from helpers import mlckit
 from sample_class import zipped
 
+from mlckit.classroom.runner import batch
+from mlckit.classroom.runner.record import Answer, Record
+from mlckit.grading.grade import Grade
+
 
 class Term:
     """An instructor's folder, with the results in `out`."""
@@ -46,3 +50,18 @@ def term(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "500")
     return Term()
+
+
+@pytest.fixture
+def a_file_holds_its_score(monkeypatch):
+    """For tests of whose mark goes where: a file of digits alone gets that score in vector_add."""
+    real = batch.mark
+
+    def mark(files, sources, settings):
+        scores = [float(data) for data in files.contents.values() if data.isdigit()]
+        if not scores:
+            return real(files, sources, settings)
+        grade = Grade("vector_add", "partial", int(max(scores)), 4, "cpu")
+        return Record({"vector_add": Answer(grade, "work.py")})
+
+    monkeypatch.setattr(batch, "mark", mark)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import nbclient
 import nbformat
@@ -78,6 +79,36 @@ def test_the_better_of_the_last_check_and_the_end_counts(grade):
     assert (checked["score"], "at its last check" in checked["notes"][0]) == (4, True)
     assert grade(WRONG, CHECK, ADD)["score"] == 4
     assert grade(ADD, CHECK, WRONG, CHECK)["score"] == 0
+
+
+NEEDS_N = ADD.replace("(n):", "(n):\n    n += N", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cells", "words"),
+    [
+        (["1 / 0", ADD], None),
+        (["1 / 0\nN = 0", WRONG], None),
+        ([f"1 / 0\n{ADD}"], "one statement at a time, carrying on after errors"),
+        (["N = M", NEEDS_N, "M = 0"], "with cell 1 line 1 run again after the code that it needs"),
+        (["import os; os._exit(1)", ADD], "with cell 1 stopped or left out"),
+        ([ADD.replace("T.sblock", "T.block")], "run with its older TVM spellings upgraded."),
+        (["N = 0", NEEDS_N, "N = 1"], "before a name that it uses was reused"),
+    ],
+    ids=range(7),
+)
+def test_feedback_says_how_a_notebook_was_run_unless_from_top_to_bottom(grade, cells, words):
+    notes = grade(*cells, options=("--out", "out"))["notes"]
+    (page,) = Path("out/feedback").iterdir()
+    assert [words in note for note in notes] == ([True] if words else [])
+    assert Page(page.read_text("utf-8")).text.count("earned its marks when") == len(notes)
+
+
+def test_a_notebook_may_await(grade):
+    cell = "import asyncio\nN = await asyncio.sleep(0.01, 0) + await asyncio.to_thread(int)"
+    submission = grade(cell, NEEDS_N)
+    assert (submission["score"], submission["notes"]) == (4, [])
 
 
 def test_cells_leave_no_globals_of_their_own(grade):
@@ -161,4 +192,6 @@ def test_a_download_from_colab(name, tmp_path):
     text = json.dumps(book) if name.endswith(".ipynb") else script.replace("\n%", "\n# %")
     (tmp_path / name).write_text(text, "utf-8")
     submission = graded(name, *ONE)
-    assert (submission["score"], submission["notes"]) == (4, [])
+    assert submission["score"] == 4
+    # In the notebook, the import of google.colab ends the cell that sets SIZE.
+    assert len(submission["notes"]) == name.endswith(".ipynb")

@@ -119,7 +119,8 @@ def test_verify_finds_a_wrong_answer_that_only_some_seeds_catch():
     mlckit("new", "relu", "--from", "own", "--kind", "numpy")
     folder = find("relu", "own").folder
     lucky = (folder / "solution.py").read_text() + (
-        "\nright = relu\ndef relu(a, out):\n    right(a, out)\n    out[0] = abs(out[0])\n"
+        "\nright = relu\ndef relu(a, out):\n    right(a, out)\n    if len(a) == 4:\n"
+        "        out[0] = abs(out[0])\n"
     )
     (folder / "wrong/corner.py").write_text(f"# Expected: wrong-result\n{lucky}")
     run = mlckit("verify", "own")

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 import psutil
 import pytest
-from helpers import Page, graded_class, mlckit
+from helpers import TRUST, Page, graded_class, mlckit
 from sample_class import OPTIONS, faults, notebook, scores_in, write_class, zipped
 
 from mlckit.classroom.runner import batch
@@ -44,7 +44,7 @@ def results(out):
 @pytest.mark.slow
 def test_a_class_with_every_fault_killed_halfway_and_resumed(tmp_path):
     expected, out = write_class(tmp_path / "class.zip", len(faults(0))), tmp_path / "out"
-    command = ("grade", tmp_path / "class.zip", *OPTIONS, "--out", out)
+    command = ("grade", tmp_path / "class.zip", *OPTIONS, *TRUST, "--out", out)
     with ExitStack() as stack:
         run = start(stack, "mlckit", *command)
         wait_until(lambda: len(records(out)) > len(expected) // 2)
@@ -77,7 +77,7 @@ def test_a_cluster_that_loses_a_worker(tmp_path):
         worker = ("dask", "worker", address, *quiet, "--nthreads", 1, "--no-nanny")
         workers = [start(stack, *worker, cwd="/") for _ in range(2)]
         # The workers' directory has no such relative paths.
-        command = ("grade", "class.zip", *OPTIONS, "--out", "out", "--scheduler", address)
+        command = ("grade", "class.zip", *OPTIONS, *TRUST, "--out", "out", "--scheduler", address)
         run = start(stack, "mlckit", *command, cwd=tmp_path)
         wait_until(lambda: records(out) and all(psutil.Process(w.pid).children() for w in workers))
         assert len(records(out)) < 10
@@ -155,7 +155,7 @@ def test_penalties_and_overrides_survive_regrading(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "text", "words"),
-    [("grades.csv", "mine", "not from mlckit"), ("run.json", '{"format": 2}', "newer mlckit")],
+    [("grades.csv", "mine", "not from mlckit"), ("run.json", '{"format": 3}', "newer mlckit")],
 )
 def test_other_files_under_out_are_left_alone(tmp_path, name, text, words):
     (tmp_path / "a.py").write_text(ADD)

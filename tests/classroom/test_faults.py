@@ -10,7 +10,7 @@ from pathlib import Path
 from textwrap import indent
 
 import pytest
-from helpers import mlckit, unavailable
+from helpers import TRUST, mlckit, unavailable
 from sample_class import notebook, zipped
 
 from mlckit.classroom.intake import archives
@@ -22,7 +22,7 @@ EXPORT = "Student,ID,Homework (5)\nA,1,\nB,2,\n"
 
 def in_a_new_process(*arguments, under=(), **options):
     command = [sys.executable, "-m", "mlckit", "grade", *arguments, "--exercises", "vector_add"]
-    command = [*under, *command, "--out", "out"]
+    command = [*under, *command, "--out", "out", *TRUST]
     return subprocess.run(command, capture_output=True, text=True, **options)
 
 

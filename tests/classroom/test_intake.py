@@ -3,10 +3,12 @@
 import gc
 import io
 import struct
+import tempfile
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from helpers import ON_WINDOWS, graded_class
@@ -14,7 +16,9 @@ from sample_class import notebook, zipped
 
 from mlckit.classroom.intake import archives
 from mlckit.classroom.intake.cells import read_cells
-from mlckit.classroom.intake.roster import gather
+from mlckit.classroom.intake.downloads import gather
+from mlckit.classroom.intake.roster import submissions
+from mlckit.classroom.intake.uploads import Uploads
 from mlckit.classroom.runner.statements import in_statements
 from mlckit.grading.catalogue import find
 
@@ -25,8 +29,10 @@ ADD = find("vector_add").text("solution.py")
 
 def roster(*paths):
     """For each student, the files that can be read and the problems with the others."""
-    with closing(archives.FileOpener()) as opener:
-        read = {work.student: work.read() for work in gather(paths, opener, ["conv2d"])[0]}
+    with closing(archives.FileOpener()) as opener, tempfile.TemporaryDirectory() as folder:
+        uploads = Uploads(Path(folder))
+        uploads.add(gather(paths, opener, ["conv2d"]), "download")
+        read = {work.student: work.read() for work in submissions(uploads)[0]}
     return {name: [*files.contents, *files.problems.values()] for name, files in read.items()}
 
 

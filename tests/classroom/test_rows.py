@@ -1,14 +1,15 @@
 """Marks reach the right row. No answer here is run: only who gets its mark is in question."""
 
+import ast
+import io
 import zipfile
 from pathlib import Path
 
+import nbformat
 import pytest
+from helpers import Page
+from markdown_it import MarkdownIt
 from sample_class import zipped
-
-from mlckit.classroom.runner import batch
-from mlckit.classroom.runner.record import Answer, Record
-from mlckit.grading.grade import Grade
 
 MOODLE = """\
 Identifier,Full name,Group,Grade,Maximum Grade,Grade can be changed,Last modified (grade)
@@ -28,18 +29,7 @@ GROUPS = "name,canvas_user_id,group_name\nA,1,Team 2\nB,2,Team_1\nC,3,Team_1\n"
 HOMEWORK = ("--column", "Homework")
 
 
-@pytest.fixture(autouse=True)
-def a_file_holds_its_score(monkeypatch):
-    real = batch.mark
-
-    def mark(files, sources, settings):
-        scores = [float(data) for data in files.contents.values() if data.isdigit()]
-        if not scores:
-            return real(files, sources, settings)
-        grade = Grade("vector_add", "partial", int(max(scores)), 4, "cpu")
-        return Record({"vector_add": Answer(grade, "work.py")})
-
-    monkeypatch.setattr(batch, "mark", mark)
+pytestmark = pytest.mark.usefixtures("a_file_holds_its_score")
 
 
 def homework(term):
@@ -117,6 +107,29 @@ def test_canvas_gets_a_sheet_that_can_undo_nothing(term):
     assert "gradebook-one-column.csv, ready to upload" in run.output
 
 
+def test_canvas_is_not_given_its_custom_columns_back(term):
+    export = "Student,ID,SIS User ID,Section,Notes,Lab,Homework (5)\nB,2,s2,S1,old,Monday,\n"
+    term.grade({"b_2_12_a.py": "3"}, *term.export(export))
+    assert Path("out/gradebook-one-column.csv").read_text().splitlines() == [
+        "Student,ID,SIS User ID,Section,Homework (5)",
+        "B,2,s2,S1,3",
+    ]
+
+
+def test_names_as_moodle_cleans_them_for_a_download(term):
+    export = "ID,Status,Bewertung,Bestwertung\nTeilnehmer/in101,Abgegeben,,4\n"
+    term.grade({"Teilnehmerin_101_assignsubmission_file/a.py": "3"}, *term.export(export))
+    assert term.column("Bewertung") == ["3"]
+    export = MOODLE.replace("Red", "R&D_1").replace("Blue", "RD1")
+    term.grade({"RD 1_50_assignsubmission_file/a.py": "2"}, *term.export(export))
+    assert term.column("Grade") == ["2", "", ""]
+
+
+def test_moodle_does_not_import_a_0(term):
+    run = term.grade({"Student A_7_assignsubmission_file/a.py": "0"}, *term.export(MOODLE))
+    assert "Moodle will skip Student A (7): the score is 0" in run.output
+
+
 def test_each_row_that_moodle_would_skip_is_named(term):
     files = {f"Student {n}_{id}_assignsubmission_file/a.py": "3" for n, id in ("A7", "B8", "C9")}
     first = term.grade(files, *term.export(MOODLE.replace("Red,,4,Yes", "Red,,4,No")))
@@ -155,7 +168,8 @@ def test_names_in_a_zip_and_a_sheet_from_another_locale(term, encoding, names, o
     export = "Student,ID,Homework (5)\n" + "".join(f"{n},{id},\n" for id, n in enumerate(names))
     in_sheets = encoding.replace("cp437", "cp1252")
     Path("export.csv").write_bytes(export.encode(in_sheets))
-    term.grade("class.zip", "--gradebook", "export.csv", *options)
+    output = term.grade("class.zip", "--gradebook", "export.csv", *options).output
+    assert ("export.csv is not UTF-8, and was read as" in output) == (encoding != "utf-8")
     assert term.scores == {name: score for score, name in enumerate(names, 1)}
     filled = Path("out/gradebook.csv").read_bytes().decode(in_sheets)
     assert filled.splitlines()[1:] == [f"{n},{id},{id + 1}" for id, n in enumerate(names)]
@@ -168,9 +182,9 @@ def test_an_unknown_encoding_is_refused(term):
 
 def test_feedback_goes_back_under_the_downloads_own_names(term):
     names = {
-        "a_LATE_1_11_work.py": "a_LATE_1_11_feedback.html",
-        "LATE_anon_x7_12_work.py": "LATE_anon_x7_12_feedback.html",
-        "team_1_4711_90210_work.py": "team1_4711_90210_feedback.html",
+        "a_LATE_1_11_work.py": "a_LATE_1_11_feedback.py",
+        "LATE_anon_x7_12_work.ipynb": "LATE_anon_x7_12_feedback.ipynb",
+        "team_1_4711_90210_work.py": "team1_4711_90210_feedback.py",
         "B B_2_assignsubmission_file/work.py": "B B_2_assignsubmission_file/feedback.html",
         "C_3_assignsubmission_file_/work.py": "C_3_assignsubmission_file_/feedback.html",
         "D_4_assignsubmission_file_work.py": "D_4_assignsubmission_file_feedback.html",
@@ -179,3 +193,23 @@ def test_feedback_goes_back_under_the_downloads_own_names(term):
     with zipfile.ZipFile("out/feedback.zip") as archive:
         assert set(archive.namelist()) == set(names.values())
         assert b"Feedback for B B" in archive.read("B B_2_assignsubmission_file/feedback.html")
+
+
+def test_feedback_opens_under_the_name_that_canvas_gives_it(term):
+    files = {"a_1_11_w.ipynb": "1", "b_2_12_w.py": "2", "c_3_13_w.zip": zipped({"w.py": "3"})}
+    term.grade(files | {"d_4_14_w.pdf": "%PDF"})
+    note = "```\n<b>Good.</b> coding: ascii é"
+    term.override(*(f'{name},vector_add,,,"{note}"' for name in "ab"))
+    output = term.grade("class.zip").output
+    with zipfile.ZipFile("out/feedback.zip") as archive:
+        book, script, packed = map(archive.read, archive.namelist())
+    nbformat.validate(book := nbformat.reads(book, 4))
+    page = Page(MarkdownIt().render("\n\n".join(cell.source for cell in book.cells)))
+    assert ("1 of 4 points" in page.text, note in page.text, "b" in page.tags) == (
+        True,
+        True,
+        False,
+    )
+    assert (ast.parse(script).body, b"2 of 4 points" in script) == ([], True)
+    assert b"3 of 4 points" in zipfile.ZipFile(io.BytesIO(packed)).read("feedback.html")
+    assert "feedback.zip has nothing for d, since Canvas would name it after their .pdf" in output

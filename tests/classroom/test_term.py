@@ -26,21 +26,18 @@ def test_a_late_upload_joins_the_class_and_its_gradebook(term):
     term.grade(CLASS, *term.export(EXPORT), "--column", "Homework", "--late-penalty", 50)
     Path("class.zip").unlink()
     Path("b_LATE_2_13_work.py").write_text(RIGHT)
-    dropping = term.grade("b_LATE_2_13_work.py")
-    assert term.scores == {"b": 2}
-    assert "no longer hold 1 student: a" in dropping.output and "--add" in dropping.output
-    adding = term.grade("b_LATE_2_13_work.py", "--add", exercises="")
+    term.grade("b_LATE_2_13_work.py", exercises="")
     assert (term.scores, term.column("Homework (5)")) == ({"a": 4, "b": 2}, ["4", "2", ""])
-    assert "have changed" not in adding.output
-    assert "graded: a." in term.grade("b_LATE_2_13_work.py", "--add", "--seed", 10**7).output
+    run = mlckit("grade", "--out", "out", "--seed", 10**7)
+    assert ("2 graded" in run.output, term.scores) == (True, {"a": 4, "b": 2})
 
 
-def test_adding_needs_a_class_and_never_gives_a_lost_result_0(term):
+def test_adding_needs_a_class_and_a_lost_result_is_made_again(term):
     assert term.grade(CLASS, "--add").exit_code == 2
     term.grade(CLASS)
     next(Path("out/records").glob("a-*")).unlink()
     run = term.grade({"a_7_13_work.py": RIGHT}, "--add")
-    assert (run.exit_code, term.scores) == (1, {"a": None, "b": 0, "a (7)": 4})
+    assert (run.exit_code, term.scores) == (0, {"a (1)": 4, "a (7)": 4, "b": 0})
 
 
 def test_a_gradebook_that_cannot_be_refilled_is_set_aside(term):
@@ -111,7 +108,9 @@ def test_a_handout_tells_of_hidden_cases_and_counts_its_own_progress(course, mon
     assert sum("hidden cases" in cell.source for cell in cells) == 1
     monkeypatch.chdir("release")
     mk.exercise("vector_add").check(find("vector_add").answer("wrong/one_short.py"))
-    assert [entry.id for entry in eval(cells[-1].source).entries] == ["relu"]
+    progress = eval(cells[-1].source)
+    assert [entry.id for entry in progress.entries] == ["relu", "why"]
+    assert "0 of 1 exercises passed, 0/15 points. Your instructor marks 1" in repr(progress)
 
 
 @pytest.mark.parametrize("disguise", [str, lambda text: text.replace("vi", "row")])

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from helpers import TRUST
 from installed.environments import PYTHONS, ROOT, run
 from packaging.specifiers import SpecifierSet
 
@@ -33,7 +34,7 @@ def test_an_installed_kit_lays_out_the_course_and_grades(name, python_of):
     notebook = json.loads(path.read_text("utf-8"))
     notebook["cells"].append({"cell_type": "code", "source": find("conv2d").text("solution.py")})
     path.write_text(json.dumps(notebook))
-    (submission,) = json.loads(run(command, "grade", path, "--json"))["submissions"]
+    (submission,) = json.loads(run(command, "grade", path, "--json", *TRUST))["submissions"]
     assert submission["score"] == 10
     draw = "import mlckit as mk; print(mk.__file__, mk.exercise('conv2d')._repr_html_())"
     assert run(python_of(name), "-c", draw).startswith(str(command.parents[1]))

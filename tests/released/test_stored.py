@@ -10,6 +10,7 @@ from helpers import graded_class, mlckit
 import mlckit as mk
 from mlckit.classroom import lab
 
+NOT_STARTED = "Not started yet. The function {} is still the starter, with its TODO."
 STORED = Path(__file__).with_name("fc5a997")
 
 
@@ -52,6 +53,8 @@ def test_a_grading_run_resumes_with_its_seed_penalty_and_overrides():
     old, new = json.loads(before), json.loads(Path("out/results.json").read_bytes())
     overridden = old["submissions"][1]["exercises"][1]  # which now shows in its status
     overridden |= {"status": "partial", "overridden": True}
+    for exercise in old["submissions"][2]["exercises"]:  # whose advice suited no notebook
+        exercise["message"] = NOT_STARTED.format(exercise["id"])
     assert (new["seed"], new["submissions"]) == (old["seed"], old["submissions"])
     assert Path("out/grades.csv").read_bytes() == sheet
     assert Path("out/overrides.csv").read_bytes() == overrides

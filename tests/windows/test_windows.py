@@ -77,7 +77,9 @@ def test_a_class_to_a_gradebook(python, tmp_path):
     options = "--exercises", "vector_add", "--timeout", "4", "--jobs", "1", "--out", "out"
     command = "-c", GRADE, "grade", "class.zip", "--gradebook", "export.csv", *options
 
-    output = python(*command)
+    assert "--trust-submissions" in python(*command, status=2)
+    assert not (tmp_path / "out").exists()
+    output = python(*command, "--trust-submissions")
     assert "zoë" in output and "\\u674e" in output and "over the limit of 3 files" in output
     sheet = csv.DictReader((tmp_path / "out/gradebook.csv").read_text("utf-8-sig").splitlines())
     scores = {row["Student"]: row["Homework (5)"] for row in sheet}

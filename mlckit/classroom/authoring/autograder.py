@@ -2,11 +2,14 @@
 
 import json
 import re
+import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.metadata import requires
 from pathlib import Path
 
 import mlckit
+from mlckit.classroom.runner.settings import new_seed
 from mlckit.files import zipped
 from mlckit.grading.catalogue import Source
 
@@ -15,6 +18,14 @@ FORMAT = 1
 _SCRIPTS = Path(__file__).with_name("gradescope_scripts")
 _NOT_FOR_GRADING = re.compile(r"(jupyterlab|ipykernel)(?![\w-])")
 _ALWAYS = "python_version > '3'"
+
+
+def seed_for(path: Path) -> int:
+    """The seed of the autograder that is already there, so that scores stay; or else a new one."""
+    with suppress(OSError, zipfile.BadZipFile, KeyError, ValueError), zipfile.ZipFile(path) as old:
+        if seed := int(json.loads(old.read("autograder.json"))["seed"]):  # 0 is the students' own
+            return seed
+    return new_seed()
 
 
 def autograder_zip(sources: Sequence[Source], seed: int) -> bytes:

@@ -36,7 +36,6 @@ from google.colab import drive
 drive.mount("/content/drive")
 %env MLCKIT_HOME=/content/drive/MyDrive/mlckit-course/.mlckit
 ```"""
-_HIDDEN_CASES = "*This is also graded on hidden cases, which your own check does not try.*"
 
 
 def chapter_notebook(
@@ -51,7 +50,7 @@ def chapter_notebook(
     place = f', source="{folder}"' if folder else ""
     imports, cells = {"import mlckit as mk"}, []
     for number, source in enumerate(sources, 1):
-        cells.append(new_markdown_cell(_question(number, source)))
+        cells.append(new_markdown_cell(prose.question_cell(number, source)))
         if source.is_written:
             cells.append(new_markdown_cell(prose.answer_cell(source.id)))
             continue
@@ -77,22 +76,6 @@ def chapter_notebook(
         cell.id = f"cell-{number}"  # random ids would make every rebuild look like a change
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     return str(nbformat.writes(new_notebook(cells=cells, metadata={"kernelspec": kernel}))) + "\n"
-
-
-def _question(number: int, source: Source) -> str:
-    spec = source.spec
-    parts = [f"## {number}. {spec.title} ({spec.points} points)"]
-    for extra in spec.needs:
-        parts.append(f"*This one needs the extra `{extra}`. Its check says how to install that.*")
-    parts.append(spec.statement.strip())
-    if source.hidden_cases:
-        parts.append(_HIDDEN_CASES)
-    if source.is_written:
-        parts += [
-            "*Answer in words. Your instructor marks this one.*",
-            prose.question_mark(source.id),
-        ]
-    return "\n\n".join(parts)
 
 
 def _merged(imports: set[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Grades the one submission in Gradescope's folder, and words the results as Gradescope wants."""
 
 import json
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
@@ -8,8 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from mlckit.classroom.intake.archives import FileOpener
-from mlckit.classroom.intake.roster import as_one_student
-from mlckit.classroom.results.pages import protection_summary, remarks
+from mlckit.classroom.intake.downloads import Found
+from mlckit.classroom.intake.roster import submissions
+from mlckit.classroom.intake.uploads import Uploads
+from mlckit.classroom.results.feedback import remarks
+from mlckit.classroom.results.pages import protection_summary
 from mlckit.classroom.results.result import Result
 from mlckit.classroom.runner.collector import Failures
 from mlckit.classroom.runner.settings import Settings
@@ -28,9 +32,12 @@ def autograde(root: Path) -> dict[str, Any]:
     seed = json.loads((root / "source/autograder.json").read_bytes())["seed"]
     sources = [s for s in in_course_order(root / "source/exercises") if not s.is_written]
     secret = tuple(str(root / name) for name in ("source/exercises", "submission", "results"))
-    settings = Settings(seed, TIMEOUT_SECONDS, "sim", MEMORY_MB, secret)
-    with closing(FileOpener()) as opener:
-        work = as_one_student(root / "submission", opener)
+    # The container is made for this one submission, so it may lack Landlock or seccomp.
+    settings = Settings(seed, TIMEOUT_SECONDS, "sim", MEMORY_MB, secret, trusted=True)
+    with closing(FileOpener()) as opener, tempfile.TemporaryDirectory() as folder:
+        uploads = Uploads(Path(folder))
+        uploads.add([Found.plain(opener.open(root / "submission"))], "submission")
+        (work,), _ = submissions(uploads)
         files = work.read()
 
     # One exercise at a time, so that running out of time costs only those that are left.

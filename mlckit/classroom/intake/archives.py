@@ -36,12 +36,20 @@ class Entry:
     problem: str = ""  # with the file itself
     fault: OSError | None = None  # of this machine
     load: Callable[[], bytes] = field(default=bytes, repr=False)
+    saved: float | None = None  # when a file was last changed, in seconds since 1970
+    is_in_archive: bool = False
 
     @property
     def stem(self) -> str:
         if ARCHIVE.search(self.name) or self.children is not None:
             return ARCHIVE.sub("", self.name)
         return Path(self.name).stem
+
+    @property
+    def last_saved(self) -> float | None:
+        """When a file, or the newest file in a folder, was last changed."""
+        times = (child.last_saved for child in (self.children or {}).values())
+        return self.saved or max(filter(None, times), default=None)
 
     def read(self) -> bytes:
         """Raises Unreadable for a problem with the file, and OSError for one with this machine."""
@@ -87,8 +95,10 @@ class FileOpener:
             elif not path.is_file():
                 raise Unreadable("This is not an ordinary file.")
             elif ARCHIVE.search(path.name):
+                entry.saved = path.stat().st_mtime
                 self._list(entry, path, 1, Budget(*OUTER_LIMITS))
             else:
+                entry.saved = path.stat().st_mtime
                 entry.size, entry.load = path.stat().st_size, path.read_bytes
                 _check_size(entry.size)
         return entry
@@ -111,6 +121,7 @@ class FileOpener:
             folder = _descend(top, kept[:-1] if is_file else kept[:MAX_FOLDER_DEPTH])
             if is_file:
                 entry = Entry(parts[-1], f"{folder.where}/{parts[-1]}", member.size)
+                entry.saved, entry.is_in_archive = member.saved, True
                 with entry.noting_errors():
                     self._fill(entry, member, depth, budget)
                 assert folder.children is not None
@@ -180,6 +191,7 @@ def _descend(folder: Entry, parts: list[str]) -> Entry:
         assert folder.children is not None
         child = folder.children.get(part)
         if child is None or child.children is None:
-            child = folder.children[part] = Entry(part, f"{folder.where}/{part}", children={})
+            child = Entry(part, f"{folder.where}/{part}", children={}, is_in_archive=True)
+            folder.children[part] = child
         folder = child
     return folder

@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from mlckit.classroom.intake.members import Unreadable
@@ -28,6 +29,7 @@ class Cell:
     prose: str = ""  # the text of a cell that Jupyter does not run
     is_script: bool = False  # a whole .py file
     checks: tuple[tuple[str, float], ...] = ()  # the exercises and scores in its saved output
+    attachments: dict[str, str] = field(default_factory=dict, hash=False)  # data URLs, by name
 
 
 def is_code(name: str) -> bool:
@@ -46,24 +48,31 @@ def saved_score(cells: Sequence[Cell], exercise: str) -> float | None:
 
 def read_cells(name: str, data: bytes) -> list[Cell]:
     """Read a notebook or a script. The content decides which, since files get renamed."""
-    text = decode_python(data).text.encode(errors="replace").decode()
+    # As json.loads would read it, except that a stray byte in a comment does not stop it.
+    text = data.decode(json.detect_encoding(data), "replace")
     if _NOTEBOOK_START.match(text):
         cells = _notebook_cells(text)
     elif not is_code(name) and not (name.lower().endswith(".txt") and "\ndef " in f"\n{text}"):
         raise Unreadable("This is neither a notebook (.ipynb) nor a Python file (.py).")
     elif not text.strip():
         raise Unreadable("The file is empty.")
-    elif "\0" in text:
-        raise Unreadable("The file is not text.")
     elif text.lstrip().startswith("<"):
         raise Unreadable("The file is a web page. Download the notebook itself, and not its page.")
     elif ".ipynb" in name.lower() and (text.lstrip().startswith("{") or "def " not in text):
         cells = _notebook_cells(text)
     else:
-        cells = [Cell(name, _unix_lines(text), is_script=True)]
+        cells = [_script(name, data)]
     if sum(len(cell.code) for cell in cells) > MAX_CODE_CHARACTERS:
         raise Unreadable(f"The code is over the limit of {MAX_CODE_CHARACTERS:,} characters.")
     return cells
+
+
+def _script(name: str, data: bytes) -> Cell:
+    try:
+        text = decode_python(data).text
+    except ValueError as error:
+        raise Unreadable(str(error)) from error
+    return Cell(name, _unix_lines(text.encode(errors="replace").decode()), is_script=True)
 
 
 def _unix_lines(text: str) -> str:
@@ -87,6 +96,17 @@ def _notebook_cells(text: str) -> list[Cell]:
 def _cell(name: str, cell: Any) -> Cell:
     text = _unix_lines("".join(cell.get("source") or cell.get("input") or ""))
     if cell.get("cell_type") != "code":
-        return Cell(name, "", text)
+        return Cell(name, "", text, attachments=_attachments(cell.get("attachments")))
     found = _CHECK.findall(json.dumps(cell.get("outputs")))
     return Cell(name, text, checks=tuple((exercise, float(score)) for exercise, score in found))
+
+
+def _attachments(bundles: Any) -> dict[str, str]:
+    """The files that were pasted into a cell. Damaged ones must not cost the notebook its marks."""
+    with suppress(TypeError, AttributeError):
+        return {
+            name: f"data:{media_type};base64,{''.join(data)}"
+            for name, bundle in bundles.items()
+            for media_type, data in bundle.items()
+        }
+    return {}

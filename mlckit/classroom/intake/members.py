@@ -1,5 +1,6 @@
 """Lists what a zip or a tar file holds, within limits. Nothing is unpacked under its own name."""
 
+import calendar
 import io
 import lzma
 import re
@@ -22,6 +23,7 @@ ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 A_LINK = "This is a link. Only real files and folders are graded."
 
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError)
+_NAME_GAP = re.compile(rb"[/\x00-\x1f]|_\d+_")
 _UTF8_NAME, _ENCRYPTED = 0x800, 0x1
 
 
@@ -65,6 +67,7 @@ class Member:
     is_dir: bool
     problem: str
     open: Callable[[], IO[bytes]]
+    saved: float | None  # when, in seconds since 1970
 
 
 def zip_members(
@@ -87,9 +90,16 @@ def zip_members(
         elif info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             # Python unpacks the others with no bound on memory.
             problem = "The zip has an unusual compression. Make it again with Deflate."
-        return Member(name, info.file_size, info.is_dir(), problem, lambda: archive().open(info))
+        size, saved = info.file_size, _zip_time(info)
+        return Member(name, size, info.is_dir(), problem, lambda: archive().open(info), saved)
 
     return list(map(member, infos))
+
+
+def _zip_time(info: zipfile.ZipInfo) -> float | None:
+    """A zip does not say in which time zone, and a file with no date has the year 1980."""
+    year, month = info.date_time[:2]
+    return calendar.timegm(info.date_time) if year > 1980 and 1 <= month <= 12 else None
 
 
 def tar_members(
@@ -111,13 +121,20 @@ def tar_members(
             infos.append(info)
     raw = [info.name.encode(errors="surrogateescape") for info in infos]
     return [
-        Member(name, info.size, info.isdir(), "" if info.isfile() else A_LINK, opener)
+        Member(
+            name,
+            info.size,
+            info.isdir(),
+            "" if info.isfile() else A_LINK,
+            opener,
+            info.mtime or None,
+        )
         for info, name, opener in zip(infos, _decoded(raw, encoding), openers, strict=True)
     ]
 
 
 def _decoded(names: list[bytes], encoding: str | None, western: str = "cp1252") -> list[str]:
     """Decode an archive's names together: one is too short to show its encoding."""
-    parts = {part for name in names for part in re.split(rb"/|_\d+_", name) if not part.isascii()}
+    parts = {part for name in names for part in _NAME_GAP.split(name) if not part.isascii()}
     found = decode(b" ".join(sorted(parts)), encoding, western).encoding
     return [name.decode(found, "replace") for name in names]

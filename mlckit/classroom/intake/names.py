@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 
 _ANONYMOUS = re.compile(r"(?P<late>LATE_)?anon_(?P<id>[^_]+)_(?P<upload>\d+)_(?P<file>.+)")
 _CANVAS = re.compile(
@@ -61,7 +62,10 @@ def is_entry(file: str) -> bool:
 
 
 def feedback_name(where: str, system: str, id: str) -> str | None:
-    """The name under which a zip of feedback reaches the student who uploaded `where`."""
+    """The name under which a zip of feedback reaches the student who uploaded `where`.
+
+    Canvas renames the file to that upload, so there the name ends as the upload's does.
+    """
     for part in re.split(r"[/\\]", where):
         if system == "moodle" and (found := _MOODLE.fullmatch(part)):
             return part[: found.start("file")] + (
@@ -69,7 +73,8 @@ def feedback_name(where: str, system: str, id: str) -> str | None:
             )
         if system == "canvas" and (found := re.match(rf"(.*?)(_{re.escape(id)}_\d+_)", part)):
             # Canvas takes the first two numbers for the ids, so a group's own must not stand alone.
-            return re.sub(r"_(\d+)(?=_|$)", r"\1", found[1]) + f"{found[2]}feedback.html"
+            name = re.sub(r"_(\d+)(?=_|$)", r"\1", found[1])
+            return f"{name}{found[2]}feedback{PurePosixPath(part).suffix}"
     return None
 
 

@@ -1,22 +1,27 @@
-"""Sorts a download's files into one submission for each student."""
+"""Makes one submission for each student out of all the uploads. The newest of each file counts."""
 
-import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path, PurePosixPath
 
-from mlckit.classroom.intake.archives import Entry, FileOpener
-from mlckit.classroom.intake.cells import imported_modules, is_code, read_cells
-from mlckit.classroom.intake.members import ARCHIVE, MB, Unreadable
-from mlckit.classroom.intake.names import Fits, Owner, original_name, owner_of, with_group_number
+from mlckit.classroom.intake.cells import is_code
+from mlckit.classroom.intake.members import ARCHIVE
+from mlckit.classroom.intake.names import Fits, original_name, with_group_number
+from mlckit.classroom.intake.uploads import (
+    ITSELF,
+    OVER_THE_LIMIT,
+    File,
+    Upload,
+    Uploads,
+    is_too_large,
+    last_two_parts,
+)
 
-MAX_SUBMISSION_MB = 100
-MAX_SUBMISSION_FILES = 500
-
-_PACKED = re.compile(r"\.(zip|zipx|tar|tgz|gz|bz2|xz|zst|rar|7z)$", re.IGNORECASE)
 _TEST_STUDENT = ("studenttest", "teststudent")
+_SAME_TIME_SECONDS = 60  # dates that are closer than this do not show which file is newer
+_TIME_ZONES_SECONDS = 26 * 3600  # the same, between a zip's date and the disk's
 
 
 @dataclass(frozen=True)
@@ -29,259 +34,182 @@ class Files:
 
 
 @dataclass
-class Uploader:
-    """Whose a submission is: a student's, or a group's."""
+class Submission:
+    """The work of a student, or of a group."""
 
+    uploads: Uploads
     student: str  # unique in a class
     where: str
     system: str = ""
     id: str = ""
     late: bool = False
     notes: list[str] = field(default_factory=list)
-
-
-@dataclass
-class Submission(Uploader):
-    files: dict[str, Entry] = field(default_factory=dict)  # by their paths in the scratch folder
+    files: dict[str, File] = field(default_factory=dict)  # by their paths in the scratch folder
     ages: dict[str, int] = field(default_factory=dict)  # for each file; higher is newer
-
-    def mentions(self, word: str) -> bool:
-        return any(word in _code(entry) for entry in self.files.values())
+    fault: str = ""  # why this machine lacks one of the files
+    result: File | None = None  # in place of the files, from a release that did not keep those
 
     def read(self) -> Files:
-        readable = [entry for entry in self.files.values() if not entry.problem]
-        size = sum(entry.size for entry in readable)
-        if len(readable) > MAX_SUBMISSION_FILES or size > MAX_SUBMISSION_MB * MB:
-            limit = f"{MAX_SUBMISSION_FILES} files or {MAX_SUBMISSION_MB} MB"
-            return Files({}, {"": f"The submission is over the limit of {limit}."}, self.ages)
-        files, problems = {}, {}
-        for name, entry in self.files.items():
-            try:
-                files[name] = entry.read()
-            except Unreadable as problem:
-                problems[name] = str(problem)
-        return Files(files, problems, self.ages)
+        """Raises OSError if this machine cannot give the files."""
+        if self.fault:
+            raise OSError(self.fault)
+        readable = {name: file for name, file in self.files.items() if not file.problem}
+        if is_too_large([file.size for file in readable.values()]):
+            return Files({}, {"": OVER_THE_LIMIT}, self.ages)
+        contents = {name: self.uploads.read(file) for name, file in readable.items()}
+        problems = {name: file.problem for name, file in self.files.items() if file.problem}
+        return Files(contents, problems, self.ages)
 
 
-Upload = tuple[Owner, Entry, list[Entry]]  # with the helper modules that lie beside it
-
-
-def gather(
-    paths: Sequence[Path], opener: FileOpener, answers: Collection[str], fits: Fits | None = None
+def submissions(
+    uploads: Uploads, fits: Fits | None = None, is_group: Callable[[str], bool] | None = None
 ) -> tuple[list[Submission], list[str]]:
-    """Make a submission for each student, and a note on whatever was left out.
+    """A submission for each student, and notes for the instructor.
 
-    The ids in `answers` tell work from a helper module.
+    A group is known by its name, since Canvas may give it another member's id each time.
     """
-    sorter, paths = _Sorter(answers), list({path.resolve(): path for path in paths}.values())
-    uploads: list[Upload] = []
-    for path in paths:
-        entry = opener.open(path)
-        if owner := owner_of(entry.name):
-            uploads.append((owner, entry, []))
+    given = [replace(each, owner=with_group_number(each.owner, fits)) for each in uploads.all]
+    real = [u for u in given if u.owner.system != "canvas" or u.owner.name not in _TEST_STUDENT]
+    notes = ["Canvas's Test Student was left out."] if 0 < len(real) < len(given) else []
+    by_student: dict[tuple[str, str], list[Upload]] = {}
+    for upload in real or given:
+        owner = upload.owner
+        who = owner.id or upload.student
+        if owner.system == "canvas" and is_group and is_group(owner.name):
+            who = owner.name
+        by_student.setdefault((owner.system, who), []).append(upload)
+
+    earlier_downloads = {_download(upload) for upload in given if upload.result}
+    found = []
+    for own in by_student.values():
+        ordered = _oldest_first(own, earlier_downloads)
+        work = _combined(uploads, ordered)
+        # Several downloads may hold the same upload. Which is named must not depend on their order.
+        named = next(upload for upload in reversed(ordered) if upload.where == work.where)
+        found.append(replace(work, where=min(upload.where for upload in own if upload == named)))
+        notes += (f"{work.student}: {doubt}" for doubt in _doubts(own, ordered))
+    firsts = [own[0].where for own in by_student.values()]
+    return _with_unique_names(found, firsts), notes
+
+
+def _download(upload: Upload) -> Path:
+    return Path(upload.where).parent
+
+
+def _oldest_first(given: Sequence[Upload], earlier_downloads: Collection[Path]) -> list[Upload]:
+    """Order a student's uploads. One that was given later is newer, unless it shows otherwise."""
+    ordered: list[Upload] = []
+    for position, new in enumerate(given):
+        is_change = any(upload.where == new.where for upload in given[:position])
+        ordered = [upload for upload in ordered if not (upload.fault and upload.owner == new.owner)]
+        copy = next((upload for upload in reversed(ordered) if upload == new), None)
+        # Copying a file changes its date on the disk, but not its date in an archive.
+        if copy and not is_change and not (new.is_in_archive and _is_dated_before(copy, new)):
+            merged = replace(copy, files=new.files, helpers=new.helpers)  # in case its own are lost
+            ordered = [merged if upload is copy else upload for upload in ordered]
             continue
-        _require_readable(entry)
-        if entry.children:
-            uploads += sorter.class_in(entry) or [(_plain(entry), entry, [])]
-        else:
-            uploads.append((_plain(entry), entry, sorter.beside(path, entry, paths, opener)))
-
-    uploads = [(with_group_number(owner, fits), entry, more) for owner, entry, more in uploads]
-    real = [up for up in uploads if up[0].system != "canvas" or up[0].name not in _TEST_STUDENT]
-    notes = ["Canvas's Test Student was left out."] if 0 < len(real) < len(uploads) else []
-    uploads = real or uploads
-
-    # Canvas never gives one number to two files, nor one id to two names.
-    canvas = [owner for owner, _, _ in uploads if owner.system == "canvas"]
-    numbers = Counter(file[:2] for file in {(o.id, o.upload, o.file) for o in canvas})
-    names = Counter(id for id, _ in {(owner.id, owner.name) for owner in canvas})
-    students: dict[object, list[Upload]] = {}
-    for owner, entry, helpers in uploads:
-        if owner.system == "canvas" and max(numbers[owner.id, owner.upload], names[owner.id]) > 1:
-            owner = _plain(entry)
-        key = (owner.system, owner.id) if owner.system else entry.where
-        students.setdefault(key, []).append((owner, entry, helpers))
-    return _with_unique_names([_submission(group) for group in students.values()]), notes
+        if is_change and not new.is_in_archive:  # a file or a folder that was edited where it lies
+            ordered = [upload for upload in ordered if upload.where != new.where]
+        place = len(ordered)
+        while place and _is_older(new, ordered[place - 1], earlier_downloads):
+            place -= 1
+        ordered.insert(place, new)
+    return ordered
 
 
-def joined(
-    found: Sequence[Submission], known: Sequence[Uploader], groups: Collection[str] = ()
-) -> tuple[list[Submission], list[Uploader]]:
-    """The submissions under the names that a class already has for them, and the whole class.
-
-    One of `groups` is known by its name, since Canvas may give it another member's id each time.
-    """
-
-    def key(who: Uploader) -> tuple[str, str]:
-        return who.system, who.student if who.student in groups else who.id or who.student
-
-    everyone, named = {key(who): who for who in known}, []
-    taken = {who.student for who in known}
-    for work in found:
-        name = everyone[key(work)].student if key(work) in everyone else work.student
-        if key(work) not in everyone and name in taken:
-            name = f"{name} ({work.id or 'not from the download'})"
-        named.append(work := replace(work, student=name))
-        everyone[key(work)] = Uploader(
-            name, work.where, work.system, work.id, work.late, work.notes
-        )
-    return named, list(everyone.values())
+def _is_older(new: Upload, held: Upload, earlier_downloads: Collection[Path]) -> bool:
+    if new.where == held.where:
+        return False
+    if new.owner.upload != held.owner.upload:
+        return new.owner.upload < held.owner.upload
+    if held.result:  # it has no date, but replaced any upload in a download that was graded before
+        return not new.owner.upload and _download(new) in {*earlier_downloads} - {_download(held)}
+    return _download(new) != _download(held) and _is_dated_before(new, held)
 
 
-def _require_readable(entry: Entry) -> None:
-    """Refuse a download that cannot be opened, which would otherwise be one student with 0."""
-    files = [file for _, file in _files(entry, PurePosixPath())]
-    lone_archive = len(files) == 1 and _PACKED.search(files[0].name) and not owner_of(files[0].name)
-    all_bad = _PACKED.search(entry.name) and all(f.problem or f.fault for f in files)
-    if lone_archive or all_bad or (entry.fault and Path(entry.where).is_dir()):
-        other = "Only zip and tar files can be read, so unpack it first."
-        why = (files[0].problem or files[0].fault or other) if files else "It is empty."
-        raise ValueError(f"{(files[0] if lone_archive else entry).where} cannot be graded. {why}")
+def _is_dated_before(first: Upload, second: Upload) -> bool:
+    if first.saved is None or second.saved is None:
+        return False
+    has_one_clock = first.is_in_archive == second.is_in_archive
+    margin = _SAME_TIME_SECONDS if has_one_clock else _TIME_ZONES_SECONDS
+    return first.saved + margin < second.saved
 
 
-def as_one_student(folder: Path, opener: FileOpener) -> Submission:
-    entry = opener.open(folder)
-    return _submission([(_plain(entry), entry, [])])
+def _doubts(given: Sequence[Upload], ordered: Sequence[Upload]) -> Iterator[str]:
+    """Say which download was taken as the newest, where no number from Canvas settles it."""
+    newest = ordered[-1]
+    beside_it = [upload for upload in given if _download(upload) == _download(newest)]
+    others = [upload for upload in given if upload not in beside_it]
+    if others and not newest.owner.upload:
+        yield f"{newest.where} was taken as newer than {others[-1].where}."
 
 
-def _plain(entry: Entry) -> Owner:
-    return Owner(entry.stem, entry.name)
-
-
-class _Sorter:
-    def __init__(self, answers: Collection[str]) -> None:
-        names = "|".join(map(re.escape, answers))
-        self._answer = re.compile(rf"^(?:def +(?:{names})\b|(?:{names}) *=)", re.M)
-
-    def class_in(self, folder: Entry) -> list[Upload]:
-        """The uploads of the students in a folder or a zip."""
-        entries = _without_checkpoints(folder.children or {})
-        owners = _owners(entries)
-        uploads: list[Upload] = [(owner, entry, []) for entry, owner in owners.items()]
-        others = [entry for entry in entries if entry not in owners and not _is_handout(entry)]
-        modules = {e.stem: e for e in others if e.children or e.name.endswith(".py")}
-        imports = {entry: _imports(entry, modules) for entry in others}
-        imported = {helper for helpers in imports.values() for helper in helpers}
-        if len(others) - len(imported) > 1 or uploads:
-            # In a class, a module with an answer is someone's work, which nobody else may borrow.
-            imported = {e for e in imported if not self._answer.search(_code(e))}
-        students = [entry for entry in others if entry not in imported] or others
-        alone = not uploads and sum(e.children is not None or is_code(e.name) for e in students) < 2
-        for entry in students:
-            inner = self.class_in(entry) if alone or _has_owners(entry) else []
-            if len(inner) > 1 or any(owner.system for owner, _, _ in inner):
-                uploads += inner
-            else:
-                shared = {e.stem: e for e in imported}
-                uploads.append((_plain(entry), entry, _closure(entry, shared)))
-        return uploads
-
-    def beside(
-        self, path: Path, entry: Entry, batch: Sequence[Path], opener: FileOpener
-    ) -> list[Entry]:
-        """The modules that a file imports from its own folder, apart from classmates' work."""
-        helpers: dict[str, Entry] = {}
-        pending, given = [entry], {p.resolve() for p in batch}
-        while pending:
-            for name in imported_modules(_code(pending.pop())) - helpers.keys():
-                sibling = path.with_name(f"{name}.py")
-                if sibling.is_file():
-                    helper = opener.open(sibling, depth=1)
-                    if sibling.resolve() not in given or not self._answer.search(_code(helper)):
-                        helpers[name] = helper
-                        pending.append(helper)
-        return list(helpers.values())
-
-
-def _owners(entries: list[Entry]) -> dict[Entry, Owner]:
-    """Read owners from Canvas's or Moodle's names. One stray `plot_1_2_big.png` does not count."""
-    owners = {entry: owner for entry in entries if (owner := owner_of(entry.name))}
-    has_work = any(entry.children is not None or is_code(entry.name) for entry in owners)
-    return owners if has_work or 2 * len(owners) > len(entries) else {}
-
-
-def _has_owners(entry: Entry) -> bool:
-    children = list((entry.children or {}).values())
-    return 2 * len(_owners(children)) > len(children) or any(map(_has_owners, children))
-
-
-def _is_handout(entry: Entry) -> bool:
-    """Whether this holds only the checks that `mlckit release` puts beside the notebook."""
-    names = {path.name for path, _ in _files(entry, PurePosixPath(entry.name))}
-    return names == {"exercise.py", "starter.py"}
-
-
-def _without_checkpoints(children: dict[str, Entry]) -> list[Entry]:
-    copies = (name for name in children if "-checkpoint." in name)
-    spare = {name for name in copies if name.replace("-checkpoint.", ".") in children}
-    return [entry for name, entry in children.items() if name not in spare]
-
-
-def _code(entry: Entry) -> str:
-    if entry.children is not None:
-        return "\n".join(map(_code, entry.children.values()))
-    with suppress(Unreadable, OSError):
-        if is_code(entry.name):
-            return "\n".join(cell.code for cell in read_cells(entry.name, entry.read()))
-    return ""
-
-
-def _imports(entry: Entry, modules: dict[str, Entry]) -> list[Entry]:
-    if entry.children is not None or not modules:  # a student's own folder holds its own helpers
-        return []
-    names = sorted(imported_modules(_code(entry)) & modules.keys())
-    return [modules[name] for name in names if modules[name] is not entry]
-
-
-def _closure(entry: Entry, modules: dict[str, Entry]) -> list[Entry]:
-    found = [entry]
-    for member in found:
-        found += [helper for helper in _imports(member, modules) if helper not in found]
-    return found[1:]
-
-
-def _files(entry: Entry, path: PurePosixPath) -> Iterator[tuple[PurePosixPath, Entry]]:
-    """Yield each file under an entry, with its path. An archive is unpacked where it lies."""
-    if entry.children is None:
-        yield path, entry
-        return
-    folder = path.parent if ARCHIVE.search(path.name) else path
-    for child in _without_checkpoints(entry.children):
-        yield from _files(child, folder / child.name)
-
-
-def _submission(uploads: list[Upload]) -> Submission:
+def _combined(uploads: Uploads, ordered: Sequence[Upload]) -> Submission:
     """Combine one student's uploads. Of several under one name, the newest replaces the rest."""
-    uploads = sorted(uploads, key=lambda up: (up[0].upload, original_name(up[0].file)[1]))
-    names = [original_name(o.file)[0] if o.system == "canvas" else o.file for o, _, _ in uploads]
-    newest, where = uploads[-1][0], uploads[-1][1].where
-    work = Submission(newest.name, where, newest.system, newest.id)
-    for position, (name, (owner, entry, helpers)) in enumerate(zip(names, uploads, strict=True)):
-        if name and name in names[position + 1 :]:
-            if name == owner.file:
-                work.notes.append(f"{name} was replaced by a later upload.")
+    newest = ordered[-1]
+    work = Submission(
+        uploads, newest.owner.name, newest.where, newest.owner.system, newest.owner.id
+    )
+    if newest.result:
+        return replace(work, late=newest.owner.late, result=newest.result)
+    ordered = [upload for upload in ordered if not upload.result]
+    names = list(map(_name_of, ordered))
+    for position, (name, upload) in enumerate(zip(names, ordered, strict=True)):
+        owner = upload.owner
+        age = owner.upload or _downloads_before(ordered, position)
+        if name in names[position + 1 :]:
+            later = ordered[position + 1 :]
+            if upload.fault or any(_replaces(other, upload) for other in later):
+                if all(other.where != upload.where for other in later) and not upload.fault:
+                    work.notes.append(f"{name} was replaced by a later upload.")
                 continue
-            name = owner.file  # `part-1` and `part-2` may be two pieces of work
+            name = owner.file or name  # `part-1` and `part-2` may be two pieces of work
         work.late |= owner.late
-        work.where = entry.where if is_code(name) else work.where
-        top = PurePosixPath(name if entry.children is None else "")
-        for helper in helpers:
-            work.files |= {str(p): file for p, file in _files(helper, PurePosixPath(helper.name))}
-        for path, file in _files(entry, top):
-            place = str(path) if path.name else entry.name
+        work.fault = work.fault or upload.fault
+        work.where = upload.where if is_code(name) else work.where
+        work.files |= upload.helpers
+        for path, file in upload.files.items():
+            place = name if path == ITSELF else path
             work.files[place] = file
-            work.ages[place] = 100 * owner.upload + original_name(path.name)[1]
+            copy_number = original_name(PurePosixPath(place).name)[1]
+            work.ages[place] = 100 * age + copy_number
+    work.notes = list(dict.fromkeys(work.notes))
     return work
 
 
-def _with_unique_names(submissions: list[Submission]) -> list[Submission]:
-    counts = Counter(work.student for work in submissions)
+def _downloads_before(ordered: Sequence[Upload], position: int) -> int:
+    """How many downloads came before an upload's own. One may come twice under the same name."""
+    pairs = pairwise(ordered[: position + 1])
+    return sum(_download(a) != _download(b) or a.where == b.where for a, b in pairs)
+
+
+def _name_of(upload: Upload) -> str:
+    """An upload's name, without the number that Canvas adds to that of a resubmission."""
+    owner = upload.owner
+    if owner.system == "canvas":
+        return original_name(owner.file)[0]
+    return owner.file or Path(upload.where).name
+
+
+def _replaces(later: Upload, upload: Upload) -> bool:
+    """Whether nothing of an upload counts any more. A later folder replaces it file by file."""
+    if _name_of(later) != _name_of(upload):
+        return False
+    if later.owner.file == upload.owner.file:
+        is_folder = ITSELF not in upload.files and not ARCHIVE.search(upload.where)
+        return not is_folder or upload.files.keys() <= later.files.keys()
+    return upload.owner.file == _name_of(upload)
+
+
+def _with_unique_names(found: Sequence[Submission], firsts: Sequence[str]) -> list[Submission]:
+    """Tell namesakes apart by their ids, or else by where their first uploads lay."""
+    counts = Counter(work.student for work in found)
     taken: Counter[str] = Counter()
     named = []
-    for work in submissions:
+    for work, first in zip(found, firsts, strict=True):
         name = work.student
         if counts[name] > 1:
-            name = f"{name} ({work.id or '/'.join(Path(work.where).parts[-2:])})"
+            name = f"{name} ({work.id or last_two_parts(first)})"
         taken[name] += 1
         named.append(replace(work, student=f"{name} {taken[name]}" if taken[name] > 1 else name))
     return named

@@ -9,7 +9,7 @@ from pathlib import Path
 from mlckit.classroom.results.gradebook_formats import FORMATS, Format, plain_title
 from mlckit.classroom.results.people import People, Person
 from mlckit.classroom.results.result import Result
-from mlckit.classroom.results.sheets import Sheet, as_number, read_sheet
+from mlckit.classroom.results.sheets import Sheet, as_number, encoding_notes, read_sheet
 from mlckit.grading.grade import tidy
 
 _PERSON = re.compile(r"student|.*name|.*login.*|.*github.*|sis user id|.*mail.*|.*courriel.*|nom.*")
@@ -41,6 +41,7 @@ class Gradebook:
         wanted = ", or ".join(each.known_by for each in FORMATS)
         self._path, self._scale = path, scale
         self._sheet = sheet = read_sheet(path, lambda s: bool(_recognise(s)), wanted, encoding)
+        self.notes = encoding_notes(path, sheet)
         self._format, self._id_column = _recognise(sheet) or (FORMATS[0], 0)
         self._titles = list(map(plain_title, sheet.row(sheet.header)))
         self._column = self._find_column(column)
@@ -55,7 +56,10 @@ class Gradebook:
         people = [self._person(row, id) for row, id in ids.items()]
         anonymous = re.sub(r"\d+$", "", sheet.row(self._first_row)[self._id_column]) if ids else ""
         if groups:
-            people = _with_groups(People(people, self._format), self._format, groups, encoding)
+            wanted = "group_name, and canvas_user_id or name"
+            listing = read_sheet(groups, lambda s: all(_group_columns(s)), wanted, encoding)
+            self.notes += encoding_notes(groups, listing)
+            people = _with_groups(People(people, self._format), self._format, listing)
         self.people = People(people, self._format, anonymous)
 
     def fill(self, results: Sequence[Result], earlier: "Gradebook | None" = None) -> Filled:
@@ -76,7 +80,7 @@ class Gradebook:
                 factor = self._most / result.max_score if self._scale and result.max_score else 1
                 score = tidy(result.score * factor)
                 resent = earlier is not None and earlier._has_other_score(person, cells, score)
-                if why := self._format.why_skipped(cells, score > self._most > 0, resent):
+                if why := self._format.why_skipped(cells, score, self._most, resent):
                     warnings.append(f"{self._format.system.title()} will skip {who}: {why}.")
                 text = str(score).replace(".", ",") if comma else str(score)
                 sheet.put(person.row, self._column, text)
@@ -111,11 +115,11 @@ class Gradebook:
 
     def _column_alone(self, filled: Sequence[int]) -> bytes | None:
         """The filled rows, with only the columns that say who a student is, and ours."""
-        if not self._format.imports_every_column:
+        if not (known := self._format.student_columns):
             return None
-        sheet, takes_scores = self._sheet, self._format.takes_scores
-        scores = (n for n, title in enumerate(self._titles) if takes_scores(title))
-        identity = range(max(self._id_column + 1, min(self._column, *scores, len(self._titles))))
+        sheet = self._sheet
+        named = (n for n, title in enumerate(self._titles) if title in known)
+        identity = {self._id_column, max(0, self._id_column + self._format.name_offset), *named}
         heading = [sheet.header, *(n for n in sheet.body if n < self._first_row)]
         return sheet.cut([*heading, *sorted(filled)], sorted({*identity, self._column})).to_bytes()
 
@@ -182,20 +186,18 @@ def _recognise(sheet: Sheet) -> tuple[Format, int] | None:
     return None
 
 
-def _with_groups(people: People, format: Format, path: Path, encoding: str | None) -> list[Person]:
+def _group_columns(sheet: Sheet) -> tuple[list[int], list[int]]:
+    """The columns that may name a group, and those that may name its member."""
+    titles = list(enumerate(map(plain_title, sheet.row(sheet.header))))
+    group = [n for n, title in titles if _GROUP.fullmatch(title)]
+    ids = [n for n, title in titles if title in ("canvas_user_id", "id")]
+    return group, ids + [n for n, title in titles if _PERSON.fullmatch(title) and n not in group]
+
+
+def _with_groups(people: People, format: Format, sheet: Sheet) -> list[Person]:
     """Give people the groups that a sheet lists, as in the export of a Canvas group set."""
-
-    def columns(sheet: Sheet) -> tuple[list[int], list[int]]:
-        titles = list(enumerate(map(plain_title, sheet.row(sheet.header))))
-        group = [n for n, title in titles if _GROUP.fullmatch(title)]
-        ids = [n for n, title in titles if title in ("canvas_user_id", "id")]
-        return group, ids + [
-            n for n, title in titles if _PERSON.fullmatch(title) and n not in group
-        ]
-
-    wanted = "group_name, and canvas_user_id or name"
-    sheet, groups = read_sheet(path, lambda s: all(columns(s)), wanted, encoding), {}
-    (group, *_), who = columns(sheet)
+    groups = {}
+    (group, *_), who = _group_columns(sheet)
     for cells in map(sheet.row, sheet.body):
         named = next(filter(None, (cells[n] for n in who)), "")
         found = people.called(named) or people.called(format.id_in(named) or named)

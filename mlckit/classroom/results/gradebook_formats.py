@@ -25,7 +25,8 @@ class Format(Protocol):
     system: str  # as `intake/names.py` gives it for a download
     known_by: str  # its columns, for the message when no header is found
     name_offset: int  # from the column of ids to the column of names
-    imports_every_column: bool = False
+    # If an import applies every column of a sheet, the titles of those that only name a student.
+    student_columns: tuple[str, ...] = ()
     group_source: str = "--groups"  # where the members of a group come from
     groups_have_numbers: bool = False  # else a group's files carry one member's id
 
@@ -48,7 +49,7 @@ class Format(Protocol):
     def takes_numbers(self, row: dict[str, str]) -> bool:
         return True
 
-    def why_skipped(self, row: dict[str, str], too_high: bool, resent: bool) -> str:
+    def why_skipped(self, row: dict[str, str], score: float, most: float, resent: bool) -> str:
         """Why an import would pass over this row in silence. `resent`: it was filled before."""
         return ""
 
@@ -58,7 +59,11 @@ class Format(Protocol):
 
 class Canvas(Format):
     system, known_by, name_offset = "canvas", "Canvas's Student and ID", -1
-    imports_every_column = True
+    # The reserved names in Canvas's gradebook_importer.rb. It writes any other, such as Notes.
+    student_columns = (
+        *("student", "lastname", "firstname", "id", "sis user id", "sis login id"),
+        *("integration id", "root account", "section"),
+    )
 
     def id_column(self, sheet: Sheet, titles: list[str]) -> int | None:
         is_canvas = "student" in titles or any(map(self.takes_scores, titles))
@@ -103,11 +108,13 @@ class Moodle(Format):
     def takes_numbers(self, row: dict[str, str]) -> bool:
         return not row.get("scale")
 
-    def why_skipped(self, row: dict[str, str], too_high: bool, resent: bool) -> str:
+    def why_skipped(self, row: dict[str, str], score: float, most: float, resent: bool) -> str:
         if any(plain_title(row.get(title, "")) in _NO for title in _MOODLE_UNLOCKED):
             return "the grade is locked"
-        if too_high:
+        if score > most > 0:
             return "the score is above the maximum"
+        if score == 0:  # $grademodified, in mod/assign/feedback/offline/locallib.php
+            return "the score is 0, which its newest versions do not import. Enter it by hand"
         again = "its score has changed. If you uploaded from this export before, make a new export"
         return again if resent else ""
 

@@ -1,33 +1,26 @@
 """What a folder of results remembers from one command to the next. It is kept in run.json."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field
 
-from mlckit.classroom.intake.roster import Uploader
+from mlckit.worker.sandbox.rules import DEFAULT_MEMORY_MB
 
 
 @dataclass(frozen=True, kw_only=True)
 class Memory:
     seed: int
+    source: str | None = None  # like the other paths here, an absolute one
+    exercises: tuple[str, ...] = ()
+    chapter: str | None = None
+    target: str = "cpu"
+    timeout: float = 30.0
+    memory_mb: int = DEFAULT_MEMORY_MB
     late_penalty: float = 0
-    gradebook: str | None = None  # like the other paths here, an absolute one
+    gradebook: str | None = None
     column: str | None = None
     scale: bool = False
     groups: str | None = None
     encoding: str | None = None
-    source: str | None = None
-    exercises: tuple[str, ...] = ()
-    chapter: str | None = None
-    students: tuple[Uploader, ...] = ()  # everyone who was ever graded into the folder
-    in_sheets: tuple[str, ...] = ()  # the names of those in the last command's results
-
-    def with_class_of(self, results: dict[str, Any]) -> "Memory":
-        """Take the class from results.json, for a run.json that is too old to hold it."""
-        students, rows = [], results["submissions"]
-        for row in rows:
-            system = "moodle" if "_assignsubmission_" in row["file"] else "canvas"
-            who = row["student"], row["file"], system if row["id"] else "", row["id"], row["late"]
-            students.append(Uploader(*who))
-        names = tuple(who.student for who in students)
-        exercises = tuple(exercise["id"] for exercise in rows[0]["exercises"]) if rows else ()
-        return replace(self, students=tuple(students), in_sheets=names, exercises=exercises)
+    # The version of each answer on the pages, by student and exercise; and the version for which
+    # each row of overrides.csv was written. See `marked_answers`.
+    shown: dict[str, dict[str, str]] = field(default_factory=dict)
+    marked: dict[str, str] = field(default_factory=dict)

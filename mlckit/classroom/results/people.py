@@ -33,7 +33,7 @@ class Person:
         """Whether a download's name agrees with this row. A group's name does not."""
         if not self.names or self.spellings & _spellings(name):
             return True
-        squashed = "".join(_words(name))
+        squashed = _letters(name)
         words = (
             word for own in self.names for word in _words(own) if len(word) >= _TELLING_LETTERS
         )
@@ -50,11 +50,11 @@ class Match:
 class People:
     def __init__(self, people: Sequence[Person], format: Format, anonymous: str = "") -> None:
         self.all, self.system, self._format = people, format.system, format
-        self._anonymous = _words(anonymous)  # what a download calls everyone in blind marking
+        self._anonymous = _letters(anonymous)  # what a download calls everyone in blind marking
         self.by_id = {person.id: person for person in people}
         self._groups: dict[str, list[Person]] = {}
         for person in (person for person in people if person.group):
-            self._groups.setdefault("".join(_words(person.group)), []).append(person)
+            self._groups.setdefault(_letters(person.group), []).append(person)
 
     def called(self, name: str) -> list[Person]:
         """Everyone with this name, login or id."""
@@ -75,9 +75,14 @@ class People:
         return bool(person and (person.may_be(name) or person in self.members(name)))
 
     def members(self, name: str) -> list[Person]:
-        members = self._groups.get("".join(_words(name)), [])
-        exact = [person for person in members if person.group == name]
-        return members if len({person.group for person in members}) == 1 else exact
+        members = self._groups.get(_letters(name), [])
+        exact = [
+            person for person in members if name in (person.group, _as_file_name(person.group))
+        ]
+        for found in (members, exact):
+            if len({person.group for person in found}) == 1:
+                return found
+        return []
 
     def _by_id(self, result: Result) -> Match:
         name, person = result.name, self.by_id.get(result.id)
@@ -86,9 +91,9 @@ class People:
             return Match(members, is_group=True)
         if not person:
             return Match()
-        if person.may_be(name) or _words(name) == self._anonymous:
+        if person.may_be(name) or _letters(name) == self._anonymous:
             return Match([person])
-        alike = sorted({p.group for p in self._groups.get("".join(_words(name)), [])})
+        alike = sorted({p.group for p in self._groups.get(_letters(name), [])})
         if len(alike) > 1:
             return Match(why_not=f"the groups {' and '.join(alike)} are spelt alike. Rename one")
         why = f"the row with that number is {person.name}. If this is a group, its members need"
@@ -124,6 +129,16 @@ class People:
 def _words(name: str) -> list[str]:
     letters = unicodedata.normalize("NFKD", name.casefold())
     return re.findall(r"[^\W_]+", "".join(c for c in letters if not unicodedata.combining(c)))
+
+
+def _letters(name: str) -> str:
+    """A name without its punctuation, some of which a download drops."""
+    return "".join(_words(name))
+
+
+def _as_file_name(name: str) -> str:
+    """A name as Moodle writes it in a download, through its clean_filename."""
+    return re.sub(r"""[&<>"`|':\\/]""", "", name.replace("_", " "))
 
 
 def _spellings(name: str) -> set[str]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from mlckit.classroom.intake.roster import Uploader
+from mlckit.classroom.intake.roster import Submission
+from mlckit.classroom.results.marked_answers import version_of
 from mlckit.classroom.results.sheets import write_table
 from mlckit.classroom.runner.record import Answer, Record
 from mlckit.grading.catalogue import Source
@@ -13,7 +15,8 @@ from mlckit.records.findings import Finding
 from mlckit.worker.sandbox.rules import PROTECTIONS
 
 FORMAT = 1
-TOTAL = ""  # in place of an exercise's id, in `overrides`
+TOTAL = ""  # in place of an exercise's id, in `overrides` and `comments`
+_REWRITTEN = "This answer has changed since it was marked, and is waiting for new marks."
 _NO_RECORD = "No result is stored for this. Pass the submission again."
 
 
@@ -32,9 +35,13 @@ class Result:
     surprises: tuple[str, ...] = ()  # where a score is not the one saved in the notebook
     late_penalty: float = 0  # per cent of the score
     overrides: dict[str, float] = field(default_factory=dict)
+    comments: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the instructor's notes
+    rewritten: frozenset[str] = frozenset()  # written answers that have changed since their marks
+    uploader: tuple[str, str] = ("", "")  # the name and id of its submission, such as a group's
+    versions: dict[str, str] = field(default_factory=dict)  # of each answer that was graded
 
     @classmethod
-    def of(cls, who: Uploader, record: Record, sources: Sequence[Source]) -> "Result":
+    def of(cls, who: Submission, record: Record, sources: Sequence[Source]) -> "Result":
         lost = {source.id: Answer(unscored(source, "not graded", _NO_RECORD)) for source in sources}
         answers = [record.exercises.get(name, blank) for name, blank in lost.items()]
         ran = (answer.protections for answer in answers if answer.protections)
@@ -50,7 +57,14 @@ class Result:
             frozenset(answer.grade.id for answer in answers if answer.file),
             frozenset(PROTECTIONS).intersection(*ran),
             tuple(text for answer in answers for text in _surprise(answer)),
+            uploader=(who.student, who.id),
+            versions={a.grade.id: version for a in answers if (version := version_of(a))},
         )
+
+    @property
+    def all_notes(self) -> list[str]:
+        """The grader's notes, and then the instructor's."""
+        return [*self.notes, *(note for notes in self.comments.values() for note in notes)]
 
     @property
     def name(self) -> str:
@@ -60,10 +74,14 @@ class Result:
     @property
     def marks(self) -> list[Grade]:
         """The grades as they count, with each override's score and the status that goes with it."""
-        return [
-            _overridden(grade, self.overrides[grade.id]) if grade.id in self.overrides else grade
-            for grade in self.grades
-        ]
+        marks = []
+        for grade in self.grades:
+            if grade.id in self.overrides:
+                grade = _overridden(grade, self.overrides[grade.id])
+            elif grade.id in self.rewritten:
+                grade = replace(grade, status="unmarked", message=_REWRITTEN)
+            marks.append(grade)
+        return marks
 
     @property
     def pending(self) -> list[Grade]:
@@ -119,7 +137,7 @@ def _surprise(answer: Answer) -> Iterator[str]:
     grade, saved = answer.grade, answer.saved_score
     if saved is None or saved == grade.score:
         return
-    why = "Saved output earns nothing: the notebook was run again, from top to bottom."
+    why = "Saved output earns nothing: the notebook was run again."
     if grade.score < saved and grade.hidden_findings:
         why = "It has a fault in a hidden case, which its own check does not try."
     elif grade.score < saved and (grade.findings or grade.message):
@@ -141,11 +159,11 @@ def as_json(results: Sequence[Result], seed: int, complete: bool = True) -> dict
     def listed(findings: Sequence[Finding]) -> list[dict[str, str]]:
         return [{"kind": f.kind, "severity": f.severity, "message": f.message} for f in findings]
 
-    def exercise(grade: Grade, own: Grade) -> dict[str, Any]:
+    def exercise(result: Result, grade: Grade, own: Grade) -> dict[str, Any]:
         names = ("id", "status", "score", "max_score", "ran_on", "message")
         row = {name: getattr(grade, name) for name in names} | {"findings": listed(grade.findings)}
         row["score"] = _sum([grade])
-        if grade is not own:
+        if grade.id in result.overrides:
             row |= {"earned": _sum([own]), "overridden": True}
         if grade.hidden_findings:
             row["hidden_findings"] = listed(grade.hidden_findings)
@@ -159,8 +177,8 @@ def as_json(results: Sequence[Result], seed: int, complete: bool = True) -> dict
         names = ("student", "file", "score", "max_score", "problem")
         row = {name: getattr(result, name) for name in (*names, "id", "late", "earned", "penalty")}
         row |= {"overridden": True} if TOTAL in result.overrides else {}
-        exercises = list(map(exercise, result.marks, result.grades))
-        return row | {"notes": [*result.notes, *result.surprises], "exercises": exercises}
+        exercises = list(map(partial(exercise, result), result.marks, result.grades))
+        return row | {"notes": [*result.all_notes, *result.surprises], "exercises": exercises}
 
     return {
         "format": FORMAT,

@@ -63,7 +63,10 @@ def read_sheet(
     data = path.read_bytes()
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError(f"{path} is a workbook. Save it as CSV.")
-    file = decode(data, encoding)
+    try:
+        file = decode(data, encoding)
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be read as CSV. {error}") from error
     for separator in _SEPARATORS:
         sheet = Sheet(*_split(file.text, separator), separator, file)
         for number in range(min(_TITLE_ROWS, len(sheet.raw))):
@@ -71,6 +74,14 @@ def read_sheet(
             if is_header(sheet):
                 return sheet
     raise ValueError(f"{path} has no header row with {wanted}.")
+
+
+def encoding_notes(path: Path, sheet: Sheet) -> list[str]:
+    """Say how a sheet was read, unless it is in UTF-8."""
+    encoding = sheet.file.encoding
+    if encoding.lower().startswith(("utf-8", "ascii")):
+        return []
+    return [f"{path} is not UTF-8, and was read as {encoding}. --encoding chooses another."]
 
 
 def _split(text: str, separator: str) -> tuple[list[list[str]], list[str]]:

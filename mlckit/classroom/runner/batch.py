@@ -14,7 +14,7 @@ from mlckit.classroom.runner.settings import Settings, digest
 from mlckit.classroom.runner.submission import mark
 from mlckit.grading.catalogue import Source
 from mlckit.grading.grade import unscored
-from mlckit.worker.client import JobFailed
+from mlckit.worker.client import JobFailed, MachineFault
 
 _RESTING_MB = 250  # a worker with TVM loaded
 
@@ -103,5 +103,6 @@ def _bases(sources: Sequence[Source], settings: Settings) -> dict[str, str]:
 def _not_graded(sources: Sequence[Source], error: Exception) -> Record:
     cause = str(error).strip().rpartition("\n")[2][:300]
     blanks = {s.id: Answer(unscored(s, "not graded", "The grader failed.")) for s in sources}
-    named = cause if isinstance(error, JobFailed) else f"{type(error).__name__}: {cause}"
-    return Record(blanks, f"Not graded, through a fault of the grader or its machine. {named}")
+    if not isinstance(error, JobFailed | MachineFault):
+        cause = f"{type(error).__name__}: {cause}"
+    return Record(blanks, f"Not graded, through a fault of the grader or its machine. {cause}")

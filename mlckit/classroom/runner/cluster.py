@@ -44,6 +44,11 @@ class Cluster:
         if others := [worker for worker, kit in kits.items() if kit != kit_digest()]:
             self._client.close()
             raise ValueError(f"These workers have another version of mlckit: {', '.join(others)}")
+        try:
+            self._client.run(settings.require_isolation)
+        except ValueError as error:
+            self._client.close()
+            raise ValueError(f"A worker of {address} refuses. {error}") from error
         self._settings = settings
         self._executor = self._client.get_executor(pure=False)
 
@@ -75,6 +80,7 @@ def mark_here(files: Files, exercises: Packed, settings: Settings, kit: str) -> 
     """Unpack the exercises on a Dask worker, and mark one submission there."""
     if kit != kit_digest():
         raise RuntimeError("A worker has another version of mlckit.")
+    settings.require_isolation()  # this worker may have joined after the run began
     sources = []
     with _unpacking:
         root = _exercise_folder().name

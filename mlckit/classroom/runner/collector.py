@@ -1,7 +1,6 @@
 """Runs one file in the student's process and collects its replies. After a crash, starts again."""
 
 import re
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -18,7 +17,7 @@ from mlckit.classroom.runner.versions import AT_THE_END, VERSIONS, Slot
 from mlckit.grading.answers import Reply, Request, timed_out
 from mlckit.library import READY_MADE
 from mlckit.records.findings import Finding
-from mlckit.worker.client import Crashed, OverLimit, Stopped, TimedOut, Worker
+from mlckit.worker.client import Crashed, Killed, OverLimit, Stopped, TimedOut, Worker
 
 MAX_RESTARTS = 20  # after code that ends the process
 MAX_TIMEOUTS = 40  # for one file, in all
@@ -33,9 +32,10 @@ class Failures:
 
     errors: dict[Statement, str] = field(default_factory=dict)
     seconds: dict[Statement, float] = field(default_factory=dict)  # to allow; 0 if it crashes
+    killed: set[Statement | Slot | None] = field(default_factory=set)  # while doing these
 
     def copy(self) -> "Failures":
-        return Failures(dict(self.errors), dict(self.seconds))
+        return Failures(dict(self.errors), dict(self.seconds), set(self.killed))
 
 
 @dataclass
@@ -47,42 +47,56 @@ class ReplyCollector:
     failures: Failures
     rerun_early: bool = False
     is_upgraded: bool = False  # whether older spellings in the code were rewritten
+    ran_later: list[Statement] = field(default_factory=list, init=False)  # and only then worked
+    _errors: dict[Statement, str] = field(default_factory=dict, init=False)  # in this process
 
     def replies(self, requests: Sequence[Request], allows: Sequence[str]) -> dict[Slot, Reply]:
         """A reply to each request at the end of the file, and in any other version there is."""
         replies: dict[Slot, Reply] = {}
-        deadline = time.monotonic() + MAX_TIMEOUTS * max(self.settings.timeout, _GRACE_SECONDS)
+        library = Path(mlckit.__file__).parent / "library"
+        barred = [str(library / name) for name in READY_MADE if f"mk.{name}" not in allows]
+        rules = replace(self.settings.rules, secret=(*self.settings.secret, *barred))
+        worker = Worker(sandbox=rules)
         for _ in range(MAX_RESTARTS + len(requests)):
-            if time.monotonic() > deadline or self._attempt(requests, allows, replies, deadline):
+            if self._is_out_of_time(worker) or self._attempt(worker, requests, allows, replies):
                 break
         for position, request in enumerate(requests):
             reply = replies.get((AT_THE_END, position), _GAVE_UP)
             replies[AT_THE_END, position] = self._with_cause(reply, request.id)
         return replies
 
+    def _is_out_of_time(self, worker: Worker) -> bool:
+        return worker.used_seconds > MAX_TIMEOUTS * max(self.settings.timeout, _GRACE_SECONDS)
+
     def _attempt(
         self,
+        worker: Worker,
         requests: Sequence[Request],
         allows: Sequence[str],
         replies: dict[Slot, Reply],
-        deadline: float,
     ) -> bool:
         """Add the replies that one process gives. True if it got to the end."""
-        library, settings = Path(mlckit.__file__).parent / "library", self.settings
-        barred = (str(library / n) for n in READY_MADE if f"mk.{n}" not in allows)
-        worker = Worker(sandbox=replace(settings.rules, secret=(*settings.secret, *barred)))
         job = self._job(requests, allows, list(replies))
-        messages = worker.run(student.run, job, settings.timeout + _GRACE_SECONDS)
+        messages = worker.run(student.run, job, self.settings.timeout + _GRACE_SECONDS)
         doing: Statement | Slot | None = None
         started = False
+        self._errors.clear()
         try:
             with worker, closing(messages):
                 for message in messages:
                     doing, started = self._note(message, doing, replies, len(requests)), True
                     # An answer that ran out of memory may still hold it.
                     spent = isinstance(message, Finding) and "out of memory" in message.cause
-                    if spent or time.monotonic() > deadline:
+                    if spent or self._is_out_of_time(worker):
                         return False
+        except Killed:
+            if not started:
+                raise
+            # Only what happens twice is the student's doing, such as a cell that restarts Colab.
+            if doing in self.failures.killed:
+                self._blame(doing, Crashed("SIGKILL"), requests, replies)
+            self.failures.killed.add(doing)
+            return False
         except Stopped as stop:
             if not started:  # none of the student's code has run
                 raise
@@ -117,7 +131,9 @@ class ReplyCollector:
             case Ran(out_of_memory=True), Statement():
                 raise OverLimit("over the limit of memory")
             case Ran(error, hung), Statement() as piece:
-                self.failures.errors[piece] = error[:1000]
+                if self.rerun_early and not error and undefined_name(self._errors.get(piece, "")):
+                    self.ran_later.append(piece)
+                self.failures.errors[piece] = self._errors[piece] = error[:1000]
                 if hung:
                     self.failures.seconds[piece] = student.HURRIED_SECONDS
                 return None

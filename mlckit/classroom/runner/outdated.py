@@ -55,7 +55,16 @@ def _modules_used(code: Sequence[Statement], files: Files) -> list[str]:
         name
         for name in files
         if name.endswith(".py") and name not in used and names & {*name[:-3].split("/")}
+        if _is_text(files[name])
     ]:
         used += found
         names = names.union(*(imported_modules(decode_python(files[name]).text) for name in found))
     return used
+
+
+def _is_text(data: bytes) -> bool:
+    try:
+        decode_python(data)
+    except ValueError:
+        return False
+    return True

@@ -1,7 +1,7 @@
 """Grades the answers in one file: as Jupyter runs it, and then with allowances if that fails."""
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from mlckit.checks.structure import structure_of
@@ -12,7 +12,7 @@ from mlckit.classroom.runner.record import Answer
 from mlckit.classroom.runner.settings import Settings
 from mlckit.classroom.runner.statements import Statement, in_cells, in_statements
 from mlckit.classroom.runner.student import ABSENT, undefined_name
-from mlckit.classroom.runner.versions import AT_THE_END, BEFORE_A_REUSE, VERSIONS
+from mlckit.classroom.runner.versions import AT_THE_END, CHECKED, CHECKED_BY_ANOTHER_NAME, VERSIONS
 from mlckit.grading.answers import MadeProgram, Reply
 from mlckit.grading.cases import Question
 from mlckit.grading.grade import Grade
@@ -20,11 +20,10 @@ from mlckit.grading.rubric import GradingTargets, grade
 from mlckit.grading.speed import measure_speed, worth_timing
 from mlckit.records.graph import Model
 from mlckit.records.serialize import STORED
+from mlckit.text import listed, some_of
 from mlckit.worker.client import Worker
 
 _MAX_PICTURE = 200_000  # characters of its data
-_AS_CHECKED = "{} was graded as it stood at its last check, which scores more than at the end."
-_BEFORE_A_REUSE = "{} was graded as it stood before a name that it uses was given another value."
 
 Cases = list[Question]  # of one exercise
 
@@ -44,12 +43,9 @@ class FileGrader:
                 held = self._answers.get(name := answer.grade.id)
                 if not held or answer.merit > held.merit:
                     upgraded |= {name} if collector.is_upgraded else set()
-                if (
-                    not held
-                    or answer.merit > held.merit
-                    or (wins_a_tie and answer.merit == held.merit)
-                ):
                     self._answers[name] = answer
+                elif wins_a_tie and answer.merit == held.merit:  # for its findings alone
+                    self._answers[name] = replace(answer, remark=held.remark)
             if not self._open(asked):
                 break
         found = outdated.spellings(statements, files) if self._answers else {}
@@ -92,9 +88,7 @@ class FileGrader:
                 answers = []
                 for version, replies in versions.items():
                     answer = self._grade_once(cases, replies, worker)
-                    remark = _AS_CHECKED if version < BEFORE_A_REUSE else _BEFORE_A_REUSE
-                    remark = "" if version == AT_THE_END else remark.format(answer.grade.id)
-                    answers.append(replace(answer, remark=remark))
+                    answers.append(replace(answer, remark=_how(answer.grade, collector, version)))
                     if answer.grade.ok:
                         break
                 if answers:
@@ -117,18 +111,44 @@ class FileGrader:
         return self._graded[key]
 
 
+def _how(result: Grade, collector: ReplyCollector, version: int) -> str:
+    """One sentence on how the file was run to earn a mark, unless from top to bottom."""
+    failures = collector.failures
+    ways = []
+    if collector.rerun_early and any(map(failures.errors.get, collector.code)):
+        ways.append("one statement at a time, carrying on after errors")
+    if collector.ran_later:
+        ways.append(f"with {_places(collector.ran_later)} run again after the code that it needs")
+    stopped = [piece for piece in collector.code if piece in failures.seconds]
+    if stopped:
+        ways.append(f"with {_places(stopped)} stopped or left out, after a hang or a crash")
+    if collector.is_upgraded:
+        ways.append("with its older TVM spellings upgraded")
+    if version in (CHECKED, CHECKED_BY_ANOTHER_NAME):
+        ways.append("taking the answer as it stood at its last check")
+    elif version != AT_THE_END:
+        ways.append("taking the answer as it stood before a name that it uses was reused")
+    if not ways or not result.score:
+        return ""
+    return f"{result.id} earned its marks when {collector.name} was run {listed(ways)}."
+
+
+def _places(pieces: Iterable[Statement]) -> str:
+    return some_of(list(dict.fromkeys(piece.place.replace(", line", " line") for piece in pieces)))
+
+
 def _collect(collector: ReplyCollector, asked: Sequence[Cases]) -> list[dict[int, list[Reply]]]:
     """By exercise and version, the replies. Hidden cases get a process apart, so none can leak."""
-    sittings: dict[tuple[bool, tuple[str, ...]], Cases] = {}
+    processes: dict[tuple[bool, tuple[str, ...]], Cases] = {}
     for question in (question for cases in asked for question in cases):
         allows = tuple(sorted(n for n in question.source.spec.allows if n.startswith("mk.")))
-        sittings.setdefault((question.hidden, allows), []).append(question)
+        processes.setdefault((question.hidden, allows), []).append(question)
     replies: dict[tuple[int, int], Reply] = {}  # by version, and the question's identity
-    for (hidden, allows), sitting in sorted(sittings.items()):
+    for (hidden, allows), together in sorted(processes.items()):
         if hidden:  # its cells' errors could quote a hidden case too
             collector = replace(collector, failures=collector.failures.copy())
-        got = collector.replies([question.request for question in sitting], allows)
-        replies |= {(version, id(sitting[n])): reply for (version, n), reply in got.items()}
+        got = collector.replies([question.request for question in together], allows)
+        replies |= {(version, id(together[n])): reply for (version, n), reply in got.items()}
 
     def versions(cases: Cases) -> dict[int, list[Reply]]:
         whole = (v for v in VERSIONS if all((v, id(question)) in replies for question in cases))

@@ -1,6 +1,6 @@
 """What marking makes of one submission."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mlckit.grading.grade import Grade
 from mlckit.records.graph import Model
@@ -14,9 +14,10 @@ class Answer:
     shown: str = ""
     protections: tuple[str, ...] = ()
     stamp: str = ""  # a digest of all that the grade depends on
-    remark: str = ""  # which version counted, if it was not the last
+    remark: str = ""  # how the notebook was run to earn the mark, if not from top to bottom
     saved_score: float | None = None  # as the notebook's own saved output has it
-    prose: str = ""  # the answer to a written question
+    prose: str = ""  # the answer to a written question, in Markdown
+    pictures: dict[str, str] = field(default_factory=dict)  # in that: data URLs, by their addresses
 
     @property
     def merit(self) -> tuple[bool, bool, float, bool]:

@@ -2,13 +2,23 @@
 
 import hashlib
 import json
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import mlckit
-from mlckit.worker.sandbox.rules import DEFAULT_MEMORY_MB, Rules
+from mlckit.text import listed
+from mlckit.worker.client import protections
+from mlckit.worker.sandbox.rules import DEFAULT_MEMORY_MB, PROTECTIONS, Rules
+
+_FIRST_SEED = 1000  # a student's own check uses 0, and adds each case's position to it
+
+
+def new_seed() -> int:
+    """A seed for grading, whose inputs no student has seen."""
+    return _FIRST_SEED + secrets.randbelow(10**6)
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,18 @@ class Settings:
     memory_mb: int = DEFAULT_MEMORY_MB
     secret: tuple[str, ...] = ()  # the folders of the submissions, the exercises and the results
     timed: bool = False  # whether right answers are also timed, which needs a quiet machine
+    trusted: bool = False  # whether students' code may run where it cannot be isolated
+
+    def require_isolation(self) -> None:
+        """Raise ValueError if code that is not trusted would reach files or the network here."""
+        if self.trusted or not (lacking := [p for p in PROTECTIONS if p not in protections()]):
+            return
+        needs = "Linux 5.13 or later with Landlock enabled, and the library libseccomp2"
+        raise ValueError(
+            f"This machine cannot isolate students' code: it lacks the protections for "
+            f"{listed(lacking)}. Grade on a machine that has {needs}. Or, if you trust every "
+            "submission as you would your own code, pass --trust-submissions."
+        )
 
     @property
     def rules(self) -> Rules:

@@ -116,12 +116,12 @@ def run(job: SubmissionRequest) -> Iterator[Running | Ran | Asking | Reply]:
 
 def _run_code(shell: Shell, job: SubmissionRequest) -> Iterator[Running | Ran]:
     pending = [position for position, (_, seconds) in enumerate(job.code) if seconds]
-    hurry_at = time.monotonic() + _BUDGET * job.timeout
+    hurry_at = time.process_time() + _BUDGET * job.timeout
     for _ in range(ROUNDS if job.rerun_early else 1):
         early = []
         for position in pending:
             code, seconds = job.code[position]
-            seconds = seconds if time.monotonic() < hurry_at else min(seconds, HURRIED_SECONDS)
+            seconds = seconds if time.process_time() < hurry_at else min(seconds, HURRIED_SECONDS)
             yield Running(position)
             yield (ran := _execute(shell, code, seconds, job.timeout))
             early += [position] if undefined_name(ran.error) else []

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from mlckit.classroom.intake.cells import Cell, imported_modules, is_code, read_cells, saved_score
 from mlckit.classroom.intake.members import MB, Unreadable
 from mlckit.classroom.intake.names import is_entry, original_name
-from mlckit.classroom.intake.prose import prose_for
+from mlckit.classroom.intake.prose import written_answer
 from mlckit.classroom.intake.roster import Files
 from mlckit.classroom.runner.collector import Failures
 from mlckit.classroom.runner.readings import FileGrader
@@ -128,9 +128,9 @@ def _answers_in(
         saved = saved_score(own, answer.grade.id)
         yield replace(answer, protections=protections(), saved_score=saved)
     for source in sources:
-        if source.is_written and (prose := prose_for(own, source.id)):
+        if source.is_written and (written := written_answer(own, source)).text:
             waiting = unscored(source, "unmarked", "This answer is waiting for its marks.")
-            yield Answer(waiting, name, prose=prose)
+            yield Answer(waiting, name, prose=written.text, pictures=written.pictures)
         for cell in own if all(answer.grade.id != source.id for answer in found) else ():
             if re.search(rf"^\s*def {source.id}\(", cell.prose, re.MULTILINE):
                 message = f"{source.id} is in {cell.name}, which is not a code cell and never runs."

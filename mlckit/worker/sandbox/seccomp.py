@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import socket
 from functools import cache
 
 # Enough to compute, to run threads, and to use the files that Landlock leaves open.
@@ -11,6 +12,7 @@ _ALLOWED = """
     open openat creat stat lstat fstat newfstatat statx statfs fstatfs getdents64 access faccessat
     faccessat2 readlink readlinkat getcwd chdir fchdir mkdir mkdirat rmdir unlink unlinkat rename
     renameat renameat2 ftruncate fsync fdatasync fadvise64 flock umask recvfrom sendto
+    getsockname
     poll ppoll select pselect6 epoll_create1 epoll_ctl epoll_wait epoll_pwait eventfd2
     brk mmap munmap mremap mprotect madvise mincore membarrier get_mempolicy
     futex set_robust_list set_tid_address rseq sched_yield sched_getaffinity getcpu
@@ -21,12 +23,13 @@ _ALLOWED = """
 """
 # These fail as "not permitted". The rest fail as "not implemented", so libc tries older ones.
 _REFUSED = """
-    socket socketpair fork vfork execve execveat ptrace setrlimit
+    socket fork vfork execve execveat ptrace setrlimit
     chmod fchmod fchmodat chown fchown fchownat utimensat truncate
 """
 _ALLOW, _FAIL_WITH = 0x7FFF0000, 0x00050000
 _MASKED_EQUAL = 7
 _CLONE_THREAD, _ALL = 0x10000, 2**64 - 1
+_SOCKET_TYPE = 0xF  # the bits that are not flags
 _FCNTL_COMMANDS = (0, 1, 2, 3, 4, 1030)  # duplicate, and get or set flags
 _IOCTL_COMMANDS = (0x5401, 0x5421, 0x5451)  # is it a terminal, non-blocking, close on exec
 
@@ -49,7 +52,7 @@ def library() -> ctypes.CDLL | None:
 
 
 def restrict() -> bool:
-    """Forbid sockets, new processes, signals to others, and changes to limits or file modes.
+    """Forbid the network, new processes, signals to others, and changes to limits or file modes.
 
     This is permanent. Returns False where the system cannot do it.
     """
@@ -65,10 +68,12 @@ def restrict() -> bool:
         if number >= 0:  # not every processor has every call
             seccomp.seccomp_rule_add_array(rules, action, number, bool(condition), test)
 
-    conditions = {  # (argument, mask, value)
+    conditions: dict[str, list[tuple[int, int, int]]] = {  # (argument, mask, value)
         "clone": [(0, _CLONE_THREAD, _CLONE_THREAD)],
         "kill": [(0, _ALL, os.getpid())],
         "tgkill": [(0, _ALL, os.getpid())],
+        # asyncio needs one. A stream can reach only its other end, unlike a datagram socket.
+        "socketpair": [(1, _SOCKET_TYPE, socket.SOCK_STREAM)],
         "sched_setaffinity": [(0, _ALL, 0)],
         "prlimit64": [(2, _ALL, 0)],  # reading a limit
         "fcntl": [(1, _ALL, command) for command in _FCNTL_COMMANDS],

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from mlckit.worker.sandbox.rules import MAX_SCRATCH_FILES, MAX_SCRATCH_MB, MAX_THREADS, MB, Rules
+from mlckit.worker.sandbox.stopwatch import Stopwatch
 from mlckit.worker.wire import Started
 
 INTERVAL_SECONDS = 0.1
@@ -39,6 +40,26 @@ class Watch:
         self._family: set[psutil.Process] = set()
         with suppress(psutil.Error):
             self._family.add(psutil.Process(job.pid))
+        self._pid = job.pid
+        self._stopwatch = Stopwatch(job.pid)
+        self._timed_at = time.monotonic()
+
+    def newly_used_seconds(self) -> float:
+        """The time that the job has used since the last call. It is read only now and then."""
+        if time.monotonic() < self._timed_at + INTERVAL_SECONDS / 2:
+            return 0
+        self._timed_at = time.monotonic()
+        return self._stopwatch.advance()
+
+    def has_ended(self) -> bool:
+        """Whether the job's process is dead. One that is dying is given a second."""
+        with suppress(psutil.Error):
+            for _ in range(100):
+                if psutil.Process(self._pid).status() == psutil.STATUS_ZOMBIE:
+                    return True
+                time.sleep(0.01)
+            return False
+        return True
 
     def breach(self) -> str | None:
         """The limit that the job is over, if any."""

@@ -1,0 +1,186 @@
+"""Keeps every upload that a results folder has been given.
+
+Each command that brings something new adds one numbered folder, with the files and a list of them.
+The list is written last and never changed, so a command that is killed leaves nothing half kept.
+"""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+
+from mlckit.classroom.intake.archives import Entry
+from mlckit.classroom.intake.downloads import Found, files_under
+from mlckit.classroom.intake.members import MB, Unreadable
+from mlckit.classroom.intake.names import Owner
+from mlckit.files import write_atomically
+from mlckit.records.serialize import STORED, from_plain
+
+MAX_SUBMISSION_MB = 100
+MAX_SUBMISSION_FILES = 500
+OVER_THE_LIMIT = (
+    f"The submission is over the limit of {MAX_SUBMISSION_FILES} files or {MAX_SUBMISSION_MB} MB."
+)
+ITSELF = "."  # the path of the file in an upload that is a single file
+
+_LIST = "uploads.json"
+_NUMBERED = re.compile(r"(\d+)-.*")
+
+
+@dataclass(frozen=True)
+class File:
+    size: int = 0
+    digest: str = ""
+    problem: str = ""  # why it cannot be read, through a fault in the file itself
+    folder: str = field(default="", compare=False)  # the numbered one that holds it
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A file, a folder or an archive that one student handed in. Equal ones hold the same work."""
+
+    owner: Owner
+    files: dict[str, File]  # by their paths within it
+    helpers: dict[str, File]
+    where: str = field(compare=False)  # the path under which it was given
+    saved: float | None = field(default=None, compare=False)  # seconds since 1970
+    is_in_archive: bool = field(default=False, compare=False)
+    student: str = field(default="", compare=False)  # with no id, `where` of their first upload
+    fault: str = ""  # why this machine could not read it or keep it
+    result: File | None = None  # in place of the files, from a release that did not keep those
+
+
+def is_too_large(sizes: Sequence[int]) -> bool:
+    return len(sizes) > MAX_SUBMISSION_FILES or sum(sizes) > MAX_SUBMISSION_MB * MB
+
+
+def last_two_parts(where: str) -> str:
+    return "/".join(Path(where).parts[-2:])
+
+
+class Uploads:
+    """The uploads in a folder, in the order in which they were given."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.all: list[Upload] = []
+        for _, path in self._numbered():
+            if (path / _LIST).exists():
+                self.all += _read_list(path / _LIST)
+
+    def read(self, file: File) -> bytes:
+        """A kept file's contents. Raises OSError if it is lost or has been changed."""
+        path = self.folder / file.folder / file.digest
+        if not path.exists() or _digest(data := path.read_bytes()) != file.digest:
+            raise OSError(f"{path} is lost or damaged. Pass the submission again.")
+        return data
+
+    def add(self, found: Sequence[Found], title: str) -> None:
+        """Keep whatever differs from what was last given under the same path."""
+        number = max((number for number, _ in self._numbered()), default=0) + 1
+        folder = f"{number:03}-" + re.sub(r"[^\w.]+", "-", title)[:40].rstrip(".")
+        latest = {upload.where: upload for upload in self.all}
+        new = []
+        for each, student in zip(found, self._students_of(found), strict=True):
+            where, entry = each.entry.where, each.entry
+            upload = Upload(
+                each.owner, {}, {}, where, entry.last_saved, entry.is_in_archive, student
+            )
+            try:
+                upload = self._copy(each, upload, latest.get(where), folder)
+            except OSError as error:
+                upload = replace(upload, fault=str(error))
+            if upload != latest.get(where):
+                new.append(upload)
+        self.write_list(folder, new)
+
+    def keep(self, data: bytes, folder: str) -> File:
+        """Write a file into a numbered folder, unless it is already there and whole."""
+        file = File(len(data), _digest(data), folder=folder)
+        path = self.folder / folder / file.digest
+        if not path.exists() or path.read_bytes() != data:
+            write_atomically(path, data)
+        return file
+
+    def write_list(self, folder: str, uploads: Sequence[Upload]) -> None:
+        if uploads:
+            listed = json.dumps(list(map(STORED.unstructure, uploads)), indent=1)
+            write_atomically(self.folder / folder / _LIST, listed.encode())
+            self.all += uploads
+
+    def _numbered(self) -> list[tuple[int, Path]]:
+        paths = self.folder.iterdir() if self.folder.is_dir() else ()
+        return sorted((int(n[1]), path) for path in paths if (n := _NUMBERED.fullmatch(path.name)))
+
+    def _copy(self, found: Found, upload: Upload, earlier: Upload | None, folder: str) -> Upload:
+        own = _entries([(found.entry, ITSELF)])
+        helpers = _entries((helper, helper.name) for helper in found.helpers)
+        entries = [*own.values(), *helpers.values()]
+        if is_too_large([entry.size for entry in entries if not entry.problem]):
+            return replace(upload, files={ITSELF: File(problem=OVER_THE_LIMIT)})
+        files, data = {}, {}
+        for entry in entries:
+            try:
+                data[entry] = entry.read()
+                files[entry] = File(len(data[entry]), _digest(data[entry]), folder=folder)
+            except Unreadable as problem:
+                files[entry] = File(problem=str(problem), folder=folder)
+        upload = replace(
+            upload,
+            files={path: files[entry] for path, entry in own.items()},
+            helpers={path: files[entry] for path, entry in helpers.items()},
+        )
+        if earlier and upload == earlier:  # then this only restores what may have been lost
+            folder = next((file.folder for file in earlier.files.values()), folder)
+        for contents in data.values():
+            self.keep(contents, folder)
+        return upload
+
+    def _students_of(self, found: Sequence[Found]) -> list[str]:
+        """Match work that has no id to a known student: by its path, or else by its name.
+
+        Namesakes in one command are different students, as when each section has a folder.
+        """
+        students = {n: "" for n, each in enumerate(found) if each.owner.system}
+        known = [upload for upload in self.all if not upload.owner.system]
+        by_path = {upload.where: upload.student for upload in known}
+        for position, each in enumerate(found):
+            if each.entry.where in by_path:
+                students.setdefault(position, by_path[each.entry.where])
+        traits: list[Callable[[str, Owner], str]] = [
+            lambda where, owner: last_two_parts(where),
+            lambda where, owner: owner.name,
+        ]
+        for trait in traits:
+            candidates: dict[str, set[str]] = {}
+            for upload in known:
+                candidates.setdefault(trait(upload.where, upload.owner), set()).add(upload.student)
+            given = [trait(each.entry.where, each.owner) for each in found]
+            counts = Counter(given)
+            for position, value in enumerate(given):
+                if counts[value] == 1 and len(candidates.get(value, ())) == 1:
+                    students.setdefault(position, *candidates[value])
+        return [students.get(n, each.entry.where) for n, each in enumerate(found)]
+
+
+def _entries(tops: Iterable[tuple[Entry, str]]) -> Mapping[str, Entry]:
+    return {
+        str(path): file
+        for entry, name in tops
+        for path, file in files_under(entry, PurePosixPath(name))
+    }
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _read_list(path: Path) -> list[Upload]:
+    try:
+        return [from_plain(row, Upload, STORED) for row in json.loads(path.read_bytes())]
+    except (ValueError, TypeError) as error:
+        advice = f"Delete the folder {path.parent}, and pass that download again."
+        raise ValueError(f"{path} is damaged ({error}). {advice}") from error
