@@ -63,7 +63,7 @@ def marked(name, text, points=0):
     return new_code_cell(text, metadata={"nbgrader": marks})
 
 
-def graded_notebook(codes):
+def graded_notebook(codes, with_own_cells):
     cells = [new_code_cell("import mlckit as mk")]
     for name, code in zip(EXERCISES, codes, strict=True):
         spec = find(name).spec
@@ -76,18 +76,19 @@ def graded_notebook(codes):
         # A student's own cells, as in the handout: the check, and a picture of the answer.
         check = f'mk.exercise("{name}").check({name})'
         own = new_code_cell(check), new_code_cell(f"mk.show({name}{tuple(case.values())})")
-        cells += [marked(name, code), *own, marked(f"{name}_test", test, spec.points)]
+        cells += [marked(name, code), *(own if with_own_cells else ()), marked(f"{name}_test", test, spec.points)]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     return new_notebook(cells=cells, metadata={"kernelspec": kernel})
 
 
-def against_nbgrader(folder):
+def against_nbgrader(folder, with_own_cells):
     (folder / "source/hw").mkdir(parents=True)
-    nbformat.write(graded_notebook(answers(0)), folder / "source/hw/work.ipynb")
+    nbformat.write(graded_notebook(answers(0), with_own_cells), folder / "source/hw/work.ipynb")
     watch([BIN / "nbgrader", "generate_assignment", "hw"], folder)
     for number in range(SUBMISSIONS):
         book = nbformat.read(folder / "release/hw/work.ipynb", 4)
-        for cell, code in zip(book.cells[1::4], answers(number), strict=True):
+        step = 4 if with_own_cells else 2
+        for cell, code in zip(book.cells[1::step], answers(number), strict=True):
             cell.source = code
         (folder / f"submitted/s{number}/hw").mkdir(parents=True)
         nbformat.write(book, folder / f"submitted/s{number}/hw/work.ipynb")
@@ -98,9 +99,10 @@ def against_nbgrader(folder):
     command = [BIN / "mlckit", "grade", "submitted", *OPTIONS[:2], "--out", "out"]
     ours, *_ = watch(command, folder)
     assert list(scores(folder / "out").values()) == [FULL] * SUBMISSIONS
-    return Row(
-        f"processor time, {SUBMISSIONS} submissions", ours, "nbgrader", theirs, "s", "≤ 0.25"
-    )
+    if not with_own_cells:
+        return Row("the same, with no check or picture cells", ours, "nbgrader", theirs, "s", "< 1")
+    title = f"processor time, {SUBMISSIONS} submissions"
+    return Row(title, ours, "nbgrader", theirs, "s", "≤ 0.25")
 
 
 def scores(out):
@@ -133,7 +135,8 @@ def by_length(folder, cells):
 def run():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        yield against_nbgrader(folder)
+        yield against_nbgrader(folder / "handout", with_own_cells=True)
+        yield against_nbgrader(folder / "bare", with_own_cells=False)
         none, short, long = (by_length(folder, cells) for cells in (0, 2_000, 20_000))
         yield Row(
             "time for 20,000 more cells", long - none, "2,000 more", short - none, "s", "about 10×"

@@ -3,7 +3,7 @@
 import big_class
 import pytest
 
-from mlckit.classroom.results import pages
+from mlckit.classroom.results import feedback, pages
 
 pytestmark = pytest.mark.slow
 # The text that is off the screen, beyond its own box, or squeezed to a few letters a line.
@@ -51,7 +51,7 @@ def test_the_class_page_reads_on_a_phone_and_on_a_laptop(page, exercises):
 
 def test_feedback_reads_on_a_phone(page):
     result = big_class.results(37)[0]
-    html = pages.feedback(result, big_class.record(result))
+    html = feedback.as_page(result, big_class.record(result))
     assert unreadable(page, html.replace('class="mk-more">', 'class="mk-more" open>'), 390) == []
     text = page.inner_text("body")
     assert ("No answer" in text, "To do" in text, "`" in text) == (True, False, False)

@@ -1,0 +1,2 @@
+def row_sum(a, out):
+    ...  # TODO: two loops
