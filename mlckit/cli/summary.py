@@ -27,7 +27,9 @@ def print_outcome(outcome: Outcome, options: Options, in_json: bool) -> None:
             f"{outcome.graded} graded, {outcome.reused} unchanged. Open {out / 'class.html'}"
         )
     if outcome.upload:
-        notes.append(f"{outcome.filled} scores are in {outcome.upload}, ready to upload.")
+        scores = "1 score is" if outcome.filled == 1 else f"{outcome.filled} scores are"
+        ready = ", ready to upload" if outcome.filled else " so far"
+        notes.append(f"{scores} in {outcome.upload}{ready}.")
         if waiting := [result.student for result in outcome.results if result.pending]:
             notes.append(f"It lacks those who are unmarked or not graded: {some_of(waiting)}.")
     for note in notes:

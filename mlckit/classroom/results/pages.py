@@ -63,6 +63,7 @@ def overview(
     most = results[0].max_score
     counts = Counter(min(_BINS - 1, int(_BINS * score / (most or 1))) for score in scores)
     bins = [(100 * n // _BINS, 100 * (n + 1) // _BINS, counts[n]) for n in range(_BINS)]
+    uploaded = [result for result in results if result.file] or results
     exercises = [
         {
             "id": grades[0].id,
@@ -72,7 +73,7 @@ def overview(
             "statuses": [(s, sum(grade.status == s for grade in grades)) for s in get_args(Status)],
             "mistakes": _commonest(grades),
         }
-        for grades in zip(*(result.marks for result in results), strict=True)
+        for grades in zip(*(result.marks for result in uploaded), strict=True)
     ]
     return render(
         "class.html",
