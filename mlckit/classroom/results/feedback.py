@@ -133,7 +133,11 @@ def _as_text(result: Result) -> Iterator[tuple[str, str]]:
 
 def _wrapped(*paragraphs: str) -> str:
     lines = "\n".join(paragraphs).replace("\0", "").splitlines()
-    return "\n".join(textwrap.fill(line, _COLUMNS, subsequent_indent="  ") for line in lines)
+    wrapped = []
+    for line in lines:
+        indent = " " * (len(line) - len(line.lstrip()))
+        wrapped.append(textwrap.fill(line, _COLUMNS, subsequent_indent=indent[: _COLUMNS // 2]))
+    return "\n".join(wrapped)
 
 
 def _as_notebook(sections: list[tuple[str, str]]) -> bytes:
