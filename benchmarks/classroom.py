@@ -76,7 +76,11 @@ def graded_notebook(codes, with_own_cells):
         # A student's own cells, as in the handout: the check, and a picture of the answer.
         check = f'mk.exercise("{name}").check({name})'
         own = new_code_cell(check), new_code_cell(f"mk.show({name}{tuple(case.values())})")
-        cells += [marked(name, code), *(own if with_own_cells else ()), marked(f"{name}_test", test, spec.points)]
+        cells += [
+            marked(name, code),
+            *(own if with_own_cells else ()),
+            marked(f"{name}_test", test, spec.points),
+        ]
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     return new_notebook(cells=cells, metadata={"kernelspec": kernel})
 

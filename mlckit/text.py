@@ -41,11 +41,11 @@ def decode(data: bytes, encoding: str | None = None, western: str = "cp1252") ->
 
 
 def decode_python(data: bytes) -> Decoded:
-    """Decode source code by its coding line, if it has one."""
-    declared = "utf-8"
-    with suppress(SyntaxError):
-        declared = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-    return decode(data, None if declared == "utf-8" else declared)
+    """Decode source code as Python would. If Python could not, decode it as any other text."""
+    with suppress(SyntaxError, ValueError, LookupError):
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+        return Decoded(data.decode(encoding), encoding)
+    return decode(data)
 
 
 def require_encoding(name: str | None) -> None:

@@ -66,6 +66,10 @@ def test_a_named_encoding_overrules_the_guess_but_not_a_mark():
     assert decode("Иван".encode("utf-8-sig"), "cp1251").text == "Иван"
 
 
+def test_source_code_may_hold_control_characters():
+    assert decode_python(b"'\x1b\x07'").text == "'\x1b\x07'"
+
+
 def test_source_code_goes_by_its_coding_line():
     text = "# coding: koi8-r\nNAME = 'Иван'\n"
     assert decode_python(text.encode("koi8-r")).text == text

@@ -13,7 +13,7 @@ from mlckit.classroom.intake.downloads import gather
 from mlckit.classroom.intake.roster import Submission, submissions
 from mlckit.classroom.intake.uploads import Uploads
 from mlckit.classroom.options import Options
-from mlckit.classroom.results import leaderboard
+from mlckit.classroom.results import leaderboard, migration
 from mlckit.classroom.results.gradebook import Gradebook
 from mlckit.classroom.results.marked_answers import MarkedAnswers
 from mlckit.classroom.results.memory import Memory
@@ -23,10 +23,9 @@ from mlckit.classroom.results.overrides import (
     read_overrides,
     removed_students,
 )
-from mlckit.classroom.results.records import record_in
 from mlckit.classroom.results.result import Result
 from mlckit.classroom.results.store import COLUMN_ALONE, GRADEBOOK, LEADERBOARD, Store
-from mlckit.classroom.runner.batch import Local, Markers, is_current, mark_class
+from mlckit.classroom.runner.batch import Local, Markers, mark_class
 from mlckit.classroom.runner.cluster import Cluster
 from mlckit.classroom.runner.record import Record
 from mlckit.classroom.runner.settings import Settings
@@ -107,6 +106,7 @@ class _Run:
 
         self.submissions: list[Submission] = []
         self._done: dict[str, Result] = {}
+        self._from_earlier_release: set[str] = set()
 
     def markers(self) -> Markers:
         """What will run the students' code. Raises ValueError if it could not be isolated."""
@@ -122,7 +122,9 @@ class _Run:
         paths, people = self.options.paths, self.people
         fits = people.fits if people else None
         with closing(FileOpener(self.own_paths, self.memory.encoding)) as opener:
-            found = gather(paths, opener, [source.id for source in self.sources], fits)
+            answers = [source.id for source in self.sources]
+            known = {upload.owner.name for upload in self.uploads.all if not upload.owner.system}
+            found = gather(paths, opener, answers, fits, known)
             for source in self.sources:
                 if source.lacking_extras and any(each.mentions(source.id) for each in found):
                     source.require_extras()
@@ -141,8 +143,11 @@ class _Run:
     def mark(self, markers: Markers) -> list[tuple[Submission, Record]]:
         """Mark every submission, and return those that still need a time for the leaderboard."""
         store, settings = self.store, self.settings
-        self._take_stored_results([work for work in self.submissions if work.result])
-        to_mark = [work for work in self.submissions if not work.result]
+        to_mark = [work for work in self.submissions if not work.has_only_a_result]
+        for work in self.submissions:
+            if work.has_only_a_result:
+                self._note(work, Record({}), is_new=True)
+                self.outcome.reused += 1
         to_time = []
         due = 0.0
 
@@ -166,25 +171,6 @@ class _Run:
                 advance()
         return to_time
 
-    def _take_stored_results(self, without_files: Sequence[Submission]) -> None:
-        """Use the results that an earlier release stored. Warn if they are out of date."""
-        stale = []
-        current = is_current(self.sources, self.settings) if without_files else None
-        for work in without_files:
-            assert work.result and current
-            record = Record({})
-            with suppress(OSError):
-                record = record_in(self.uploads.read(work.result)) or record
-            self._note(work, record, is_new=True)
-            self.outcome.reused += 1
-            if not current(record):
-                stale.append(work.student)
-        if stale:
-            self.outcome.warnings.append(
-                f"These keep their scores from an earlier mlckit, which did not keep their files: "
-                f"{some_of(stale)}. Pass their newest submissions once more to grade them again."
-            )
-
     def time_answers(self, to_time: Sequence[tuple[Submission, Record]]) -> None:
         with self.show_progress(len(to_time), "Timing") as advance:
             for work, record in to_time:
@@ -203,6 +189,11 @@ class _Run:
             raise ValueError("overrides.csv removes every student, so there is nothing to write.")
         outcome.results = results
         outcome.warnings += [f"{r.student}: {text}" for r in results for text in r.surprises]
+        if kept := [r.student for r in results if r.student in self._from_earlier_release]:
+            outcome.warnings.append(
+                "These keep scores from an earlier mlckit, which did not keep their files: "
+                f"{some_of(kept)}. Pass all their submissions once more to grade them again."
+            )
         outcome.warnings += doubts + _unanswered(results, self.sources)
         if self.options.leaderboard or (store and (store.folder / LEADERBOARD).exists()):
             outcome.warnings += leaderboard.left_off(results, self.sources)
@@ -234,6 +225,10 @@ class _Run:
         outcome.warnings += store.write_gradebook(filled)
 
     def _note(self, work: Submission, record: Record, is_new: bool) -> None:
+        if work.result:
+            record, is_used = migration.with_earlier_result(work, record)
+            if is_used:
+                self._from_earlier_release.add(work.student)
         self._done[work.student] = Result.of(work, record, self.sources)
         if self.store and is_new:
             self.store.records.keep(work.student, work.id, record)
@@ -267,6 +262,8 @@ def _gradebook(options: Options, memory: Memory) -> Gradebook | None:
     if path.resolve() in [(options.out / name).resolve() for name in (GRADEBOOK, COLUMN_ALONE)]:
         raise ValueError(f"The filled copy would replace {path}. Pass the export.")
     groups = Path(memory.groups) if memory.groups else None
+    if groups and not groups.exists():
+        raise ValueError(f"The list of groups, {groups}, has gone. Pass --groups again.")
     return Gradebook(path, memory.column, memory.scale, memory.encoding, groups)
 
 

@@ -44,7 +44,9 @@ def grade(
         Path | None, Option(exists=True, dir_okay=False, help="A Canvas or Moodle export to fill.")
     ] = None,
     column: Annotated[str | None, Option(help="The gradebook's column to fill.")] = None,
-    scale: Annotated[bool, Option("--scale", help="Convert to that column's points.")] = False,
+    scale: Annotated[
+        bool, Option("--scale/--no-scale", help="Convert to that column's points.")
+    ] = False,
     scheduler: Annotated[
         str | None, Option(metavar="ADDRESS", help="Grade on this Dask scheduler's workers.")
     ] = None,
@@ -88,7 +90,7 @@ def grade(
         late_penalty=late_penalty,
         gradebook=gradebook,
         column=column,
-        scale=scale if scale or gradebook else None,  # a new export starts without it
+        scale=if_given("scale"),
         leaderboard=leaderboard,
         add=add,
         encoding=encoding,

@@ -20,7 +20,7 @@ from mlckit.checks.reference import reference_arity
 from mlckit.checks.tolerance import Tolerance
 from mlckit.grading.answers import MadeArrays, MadeProgram, NotAttempted, Reply, Request
 from mlckit.grading.catalogue import Source
-from mlckit.grading.forbidden import resolved
+from mlckit.grading.forbidden import require_enforceable
 from mlckit.grading.spec import Case, Network
 from mlckit.ir import models
 from mlckit.ir import program as programs
@@ -70,7 +70,7 @@ def question_for(source: Source, case: Case, seed: int = 0, hidden: bool = False
     spec, reference = source.spec, source.spec.reference
     request = Request(source.id, spec.kind, source.starter_fingerprint, spec.model, spec.forbidden)
     for name in spec.forbids:
-        resolved(name)  # a misspelt name is the author's error, and must not cost a student marks
+        require_enforceable(name)  # the author's error must not cost a student marks
     with PARSING:  # which TVMScript does too
         start = spec.start(**case) if spec.start else None
     rng = np.random.default_rng(seed)

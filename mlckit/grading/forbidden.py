@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pkgutil import resolve_name
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, NoReturn
 
 from tvm.ir.transform import Pass, Sequential
@@ -41,10 +41,30 @@ class Refused(ModuleType):
 
 def resolved(name: str) -> object:
     """The object of a dotted name, in which `mk` stands for the kit."""
+    return resolve_name(f"mlckit{name[2:]}" if name.startswith("mk.") else name)
+
+
+def require_enforceable(name: str) -> None:
+    """Raise ValueError unless calls of this name can be recognised."""
     try:
-        return resolve_name(f"mlckit{name[2:]}" if name.startswith("mk.") else name)
+        found = resolved(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"forbids= has {name!r}, which cannot be found: {error}") from error
+    if isinstance(found, ModuleType):
+        if not hasattr(found, "__path__") and not getattr(found, "__file__", "").endswith(".py"):
+            raise ValueError(f"forbids= has {name!r}, a compiled module. Name its functions.")
+    elif not _codes_of(found) and not isinstance(_owner_of(name), ModuleType):
+        raise ValueError(f"forbids= has {name!r}, a compiled method, whose calls cannot be seen.")
+
+
+def _codes_of(found: Any) -> list[CodeType]:
+    """The Python code of a function, or of a class's methods."""
+    members = vars(found).values() if isinstance(found, type) else [inspect.unwrap(found)]
+    return [member.__code__ for member in members if inspect.isfunction(member)]
+
+
+def _owner_of(name: str) -> object:
+    return resolved(name.rpartition(".")[0])
 
 
 def call_without(names: Sequence[str], answer: Callable[..., Any], *arguments: Any) -> Any:
@@ -88,8 +108,7 @@ class _Tracer:
         if isinstance(found, ModuleType):
             self.modules[f"{found.__name__}."] = name
             return True
-        members = vars(found).values() if isinstance(found, type) else [inspect.unwrap(found)]
-        codes = [member.__code__ for member in members if inspect.isfunction(member)]
+        codes = _codes_of(found)
         self.functions |= {id(code): name for code in codes}
         self._passes[name.rpartition(".")[2]] = name
         return bool(codes)
@@ -128,8 +147,7 @@ def _pass_names(transform: Any) -> Iterator[str]:
 @contextmanager
 def _replaced(name: str, found: object, namespace: dict[str, Any]) -> Iterator[None]:
     """Hide a compiled function, such as a ufunc, in its module and among the answer's globals."""
-    owner = resolved(name.rpartition(".")[0])
-    namespaces = [vars(owner), namespace] if isinstance(owner, ModuleType) else [namespace]
+    namespaces = [vars(_owner_of(name)), namespace]
     places = [(held, key) for held in namespaces for key, value in held.items() if value is found]
     for held, key in places:
         held[key] = Refused(name)

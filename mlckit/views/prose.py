@@ -83,11 +83,11 @@ def _formula(_renderer: object, tokens: Sequence[Token], index: int, _: object, 
     try:
         # Its `convert` would pass on the tags in a \text{…}.
         math = convert_to_element(tex, display="inline" if fence == "$" else "block")
+        for element in math.iter():
+            element.text = html.unescape(element.text or "")  # it writes symbols as entities
+            kept = (item for item in element.items() if item[0] not in _UNSAFE_ATTRIBUTES)
+            element.attrib = {name: html.unescape(value) for name, value in kept}
+        del math.attrib["xmlns"]
+        return tostring(math, encoding="unicode", short_empty_elements=False)
     except Exception:  # it has a dozen kinds of its own, and lets others through
         return as_typed
-    del math.attrib["xmlns"]
-    for element in math.iter():
-        element.text = html.unescape(element.text or "")  # it writes symbols as entities
-        kept = (item for item in element.items() if item[0] not in _UNSAFE_ATTRIBUTES)
-        element.attrib = {name: html.unescape(value) for name, value in kept}
-    return tostring(math, encoding="unicode", short_empty_elements=False)

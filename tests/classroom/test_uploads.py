@@ -88,6 +88,30 @@ def test_an_extension_in_a_later_download_lifts_the_penalty(term):
     term.grade(download("2.zip", {"a_1_11_w.py": "4"}, day=2))
     term.grade("1.zip")
     assert term.scores == {"a": 4}
+    term.grade({"a_LATE_1_21_w-1.py": "4"})
+    term.grade({"a_1_31_w-2.py": "4"})
+    assert term.scores == {"a": 4}
+
+
+def test_an_older_download_under_the_same_name_does_not_count(term):
+    for day, score in ((1, "1"), (9, "4"), (1, "1")):
+        output = term.grade(download("hw.zip", {NAMES["moodle"][0]: score}, day)).output
+    assert (term.scores, "is dated before" in output) == ({"a": 4}, True)
+
+
+def test_a_known_students_folder_is_not_taken_for_a_class(term):
+    term.grade(download("all.zip", {"a/x.py": "1", "b/x.py": "1"}))
+    term.grade(download("late.zip", {"a/x.py": "2", "a/y.py": "3"}))
+    assert term.scores == {"a": 3, "b": 1}
+
+
+def test_scaling_is_remembered_for_a_new_export(term):
+    export = "Student,ID,Homework (5)\nPoints Possible,,100\nA,1,\n"
+    term.grade({"a_1_11_w.py": "2"}, *term.export(export), "--scale")
+    term.grade("class.zip", *term.export(export, "new.csv"))
+    assert term.column("Homework (5)")[1] == "50"
+    term.grade("class.zip", "--no-scale")
+    assert term.column("Homework (5)")[1] == "2"
 
 
 def test_limits_and_the_choice_of_exercises_are_remembered(term):
@@ -110,11 +134,13 @@ def test_a_removed_student_stays_out_until_the_row_is_deleted(term):
 
 
 def test_a_download_that_was_given_by_mistake_can_be_taken_back(term):
-    term.grade({"a_1_11_w.py": "3"})
+    term.grade({"a_1_11_w.py": "3", "z_9_10_w.py": "1"})
+    term.grade({"a_1_11_w.py": "3", "y_8_9_w.py": "2"})
+    shutil.rmtree("out/uploads/001-class.zip")
     term.grade(download("other week.zip", {"a_1_90_w.py": "0", "b_2_91_w.py": "0"}))
-    shutil.rmtree("out/uploads/002-other-week.zip")
+    shutil.rmtree("out/uploads/003-other-week.zip")
     mlckit("grade", "--out", "out")
-    assert term.scores == {"a": 3}
+    assert term.scores == {"a": 3, "y": 2}
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("4")])
@@ -132,6 +158,6 @@ def test_two_rows_for_one_answer_and_a_row_for_older_work_are_questioned(term):
     term.override("a,vector_add,2,,", "1,vector_add,3,,")
     output = term.grade("class.zip").output
     assert "row 3: this replaces" in output and "row 2, which also scores vector_add" in output
-    term.override("1,vector_add,3,,")
+    term.override("1,vector_add,3,,", "1,,3,,")
     output = term.grade({"a_1_12_w.py": "4"}).output
-    assert ("row 2: a has uploaded other work since" in output, term.scores) == (True, {"a": 3})
+    assert (output.count("a has uploaded other work since"), term.scores) == (2, {"a": 3})

@@ -80,6 +80,21 @@ def test_an_answer_typed_into_the_question_is_found(term, edit):
     assert "No answer to why was found, so it counts as 0: b." in output
 
 
+def test_a_statement_that_is_edited_later_is_nobodys_answer(term):
+    spec = Path("course/homework/why/exercise.py")
+    spec.write_text(spec.read_text().replace("a few sentences", "two sentences"))
+    grade(term, {"a_1_11_w.ipynb": answered(), "b_2_12_w.ipynb": answered("Yes.")})
+    assert term.column("why", "grades.csv") == ["0", "unmarked"]
+
+
+def test_a_mark_for_no_upload_does_not_pass_to_a_late_answer(term):
+    grade(term, {"a_1_11_w.ipynb": answered("Yes.")})
+    term.override("2,why,0,,Nothing was handed in.")
+    grade(term, "class.zip")
+    grade(term, {"b_2_12_w.ipynb": answered("Here it is.")})
+    assert term.column("why", "grades.csv") == ["unmarked", "unmarked"]
+
+
 def test_an_answer_is_rendered_and_can_load_nothing(term):
     bomb = "".join(
         rf"\def\{a}{{\{b}\{b}\{b}\{b}}}"
@@ -90,6 +105,7 @@ def test_an_answer_is_rendered_and_can_load_nothing(term):
         f"![](data:image/png;base64,{PNG * 2000}) ![](https://example.invalid/a.png) "
         "![](attachment:drawing.svg) The end.\n\n\\begin{align}a &= b\\end{align}"
     )
+    text += f"\n\n$\\text{{&#{'1' * 5000};}}$"
     pictures = {"my plot.png": {"image/png": PNG}, "drawing.svg": {"image/svg+xml": "<svg/>"}}
     grade(term, {"a_1_11_w.ipynb": answered(text, attachments=pictures)})
     for source in (html("written.html"), html("feedback/a-*")):

@@ -94,7 +94,15 @@ def test_the_ready_programs_are_forbidden_however_they_are_imported(tmp_path, co
     assert seen.score == graded(tmp_path / "a.py", "--exercises", "bmm_relu_te")["score"] == 0
 
 
-def test_a_misspelt_name_is_the_authors_error(tmp_path):
-    with pytest.raises(ValueError, match=r"'numpy\.matmull', which cannot be found"):
-        scores(tmp_path, ["numpy.matmull"], PRODUCT, "task = np.matmul")
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("numpy.matmull", "cannot be found"),
+        ("math", "a compiled module"),
+        ("numpy.ndarray.dot", "a compiled method"),
+    ],
+)
+def test_a_name_that_cannot_be_enforced_is_the_authors_error(tmp_path, name, words):
+    with pytest.raises(ValueError, match=words):
+        scores(tmp_path, [name], PRODUCT, "task = np.matmul")
     assert mlckit("grade", tmp_path / "a.py", "--from", tmp_path / "course").exit_code == 2

@@ -42,3 +42,10 @@ def test_a_stored_mark_does_not_pass_to_a_rewritten_answer():
             new.writestr(re.sub(r"_(2\d)_", r"_1\1_", name), rewritten)
     rows = graded_class("again.zip", "--out", "out")
     assert [row["exercises"][1]["score"] for row in rows.values()] == [5, 4, None]
+
+
+def test_a_further_file_keeps_the_answers_in_the_others():
+    with zipfile.ZipFile("late.zip") as old, zipfile.ZipFile("more.zip", "w") as new:
+        name = re.sub(r"_(2\d)_", r"_1\1_", old.namelist()[0])
+        new.writestr(name.replace("week1.ipynb", "notes.py"), "x = 1")
+    assert scores("more.zip") == SCORES

@@ -51,7 +51,7 @@ GRADE = """
 import os, sys, tempfile
 from mlckit.classroom.intake import archives
 from mlckit.cli import app
-os.mkdir("temp")
+os.makedirs("temp", exist_ok=True)
 tempfile.tempdir = os.path.abspath("temp")
 archives.INNER_LIMITS = (3, 1)
 app(sys.argv[1:])

@@ -56,6 +56,8 @@ def read_cells(name: str, data: bytes) -> list[Cell]:
         raise Unreadable("This is neither a notebook (.ipynb) nor a Python file (.py).")
     elif not text.strip():
         raise Unreadable("The file is empty.")
+    elif "\0" in text:
+        raise Unreadable("The file is not text.")
     elif text.lstrip().startswith("<"):
         raise Unreadable("The file is a web page. Download the notebook itself, and not its page.")
     elif ".ipynb" in name.lower() and (text.lstrip().startswith("{") or "def " not in text):

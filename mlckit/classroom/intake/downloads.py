@@ -33,10 +33,18 @@ class Found:
 
 
 def gather(
-    paths: Sequence[Path], opener: FileOpener, answers: Collection[str], fits: Fits | None = None
+    paths: Sequence[Path],
+    opener: FileOpener,
+    answers: Collection[str],
+    fits: Fits | None = None,
+    students: Collection[str] = (),
 ) -> list[Found]:
-    """Find the students' work in these paths. The ids in `answers` tell it from a helper module."""
-    sorter = _Sorter(answers)
+    """Find the students' work in these paths.
+
+    The ids in `answers` tell work from a helper module, and the names of known `students` tell
+    one student's folder from a class's.
+    """
+    sorter = _Sorter(answers, students)
     paths = list({path.resolve(): path for path in paths}.values())
     found: list[Found] = []
     named_alone: list[Found] = []
@@ -79,7 +87,8 @@ def _require_readable(entry: Entry) -> None:
 
 
 class _Sorter:
-    def __init__(self, answers: Collection[str]) -> None:
+    def __init__(self, answers: Collection[str], students: Collection[str]) -> None:
+        self._students = students
         names = "|".join(map(re.escape, answers))
         self._answer = re.compile(rf"^(?:def +(?:{names})\b|(?:{names}) *=)", re.M)
 
@@ -98,7 +107,8 @@ class _Sorter:
         students = [entry for entry in others if entry not in imported] or others
         alone = not uploads and sum(e.children is not None or is_code(e.name) for e in students) < 2
         for entry in students:
-            inner = self.class_in(entry) if alone or _has_owners(entry) else []
+            may_be_a_class = alone and entry.stem not in self._students
+            inner = self.class_in(entry) if may_be_a_class or _has_owners(entry) else []
             if len(inner) > 1 or any(each.owner.system for each in inner):
                 uploads += inner
             else:

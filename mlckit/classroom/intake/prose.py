@@ -1,6 +1,7 @@
 """A question's cells in a handout, and what a student has written in answer to it."""
 
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import unquote
@@ -16,6 +17,7 @@ _HIDDEN_CASES = "*This is also graded on hidden cases, which your own check does
 _IN_WORDS = "*Answer in words. Your instructor marks this one.*"
 _PLACEHOLDER = "*Double-click this cell, and write your answer here.*"
 _HEADING = re.compile(r"\s*## (\d+\. (?P<title>.*) \(\d+ points\)|Your progress)")
+_LINES = re.compile(r"<!-- lines: ((?:\d{1,6}:\w+ ){0,500})-->")
 _PASTED = re.compile(r"\]\(\s*(attachment:(?P<name>[^)\n]+)|(?P<url>data:[^)\s]*))\s*\)")
 _PICTURE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=\s]*")
 
@@ -29,7 +31,9 @@ def question_cell(number: int, source: Source) -> str:
     if source.hidden_cases:
         parts.append(_HIDDEN_CASES)
     if source.is_written:
-        parts += [_IN_WORDS, _mark(source.id)]
+        # The statement may be edited before the answers are graded, so the cell says what it held.
+        lines = " ".join(map(_fingerprint, _lines("\n".join(parts[1:]))))
+        parts += [_IN_WORDS, f"{_mark(source.id)} <!-- lines: {lines} -->"]
     return "\n\n".join(parts)
 
 
@@ -40,6 +44,14 @@ def answer_cell(exercise: str) -> str:
 def _mark(exercise: str) -> str:
     """An unseen mark for the question's own cell, in case the next is typed over."""
     return f"<!-- question: {exercise} -->"
+
+
+def _lines(text: str) -> list[str]:
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
+def _fingerprint(line: str) -> str:
+    return f"{len(line)}:{zlib.crc32(line.encode(errors='replace')):x}"
 
 
 def _label(exercise: str) -> str:
@@ -109,15 +121,18 @@ def _cells_of(cells: Sequence[Cell], source: Source) -> Iterator[tuple[Cell, boo
 
 def _without_the_question(text: str, source: Source) -> str:
     """What was typed into a question's own cell, on lines of its own or beside the question's."""
-    asked = [line.strip() for line in question_cell(0, source).splitlines()[1:] if line.strip()]
+    listed = _LINES.search(text) or _LINES.search(question_cell(0, source))
+    asked = listed[1].split() if listed else []
     typed = []
-    for line in text.splitlines():
+    for line in _LINES.sub("", text).splitlines():
         if heading := _HEADING.match(line):
             line = line[heading.end() :]
         line = line.replace(_mark(source.id), "").replace(_IN_WORDS, "")
-        start = max((each for each in asked if line.strip().startswith(each)), key=len, default="")
-        if start:
-            asked.remove(start)  # only once, since the answer may repeat a line such as $$
-            line = line.strip().removeprefix(start)
+        lengths = sorted({int(each.partition(":")[0]) for each in asked}, reverse=True)
+        for length in lengths:
+            if (start := _fingerprint(line.strip()[:length])) in asked:
+                asked.remove(start)  # only once, since the answer may repeat a line such as $$
+                line = line.strip()[length:]
+                break
         typed.append(line)
     return "\n".join(typed)

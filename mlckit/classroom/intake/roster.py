@@ -47,7 +47,8 @@ class Submission:
     files: dict[str, File] = field(default_factory=dict)  # by their paths in the scratch folder
     ages: dict[str, int] = field(default_factory=dict)  # for each file; higher is newer
     fault: str = ""  # why this machine lacks one of the files
-    result: File | None = None  # in place of the files, from a release that did not keep those
+    result: File | None = None  # from a release that did not keep the files
+    has_only_a_result: bool = False  # none of its files has been given since
 
     def read(self) -> Files:
         """Raises OSError if this machine cannot give the files."""
@@ -99,17 +100,19 @@ def _download(upload: Upload) -> Path:
 def _oldest_first(given: Sequence[Upload], earlier_downloads: Collection[Path]) -> list[Upload]:
     """Order a student's uploads. One that was given later is newer, unless it shows otherwise."""
     ordered: list[Upload] = []
-    for position, new in enumerate(given):
-        is_change = any(upload.where == new.where for upload in given[:position])
-        ordered = [upload for upload in ordered if not (upload.fault and upload.owner == new.owner)]
+    last_given: dict[str, Upload] = {}  # by path
+    for new in given:
+        is_change = last_given.get(new.where, new) != new
+        last_given[new.where] = new
+        ordered = [upload for upload in ordered if not _gives_way(upload, new, is_change)]
         copy = next((upload for upload in reversed(ordered) if upload == new), None)
+        is_repeat = copy and copy.where == new.where
         # Copying a file changes its date on the disk, but not its date in an archive.
-        if copy and not is_change and not (new.is_in_archive and _is_dated_before(copy, new)):
+        is_later = copy and new.is_in_archive and _is_dated_before(copy, new)
+        if copy and not is_change and (is_repeat or not is_later):
             merged = replace(copy, files=new.files, helpers=new.helpers)  # in case its own are lost
             ordered = [merged if upload is copy else upload for upload in ordered]
             continue
-        if is_change and not new.is_in_archive:  # a file or a folder that was edited where it lies
-            ordered = [upload for upload in ordered if upload.where != new.where]
         place = len(ordered)
         while place and _is_older(new, ordered[place - 1], earlier_downloads):
             place -= 1
@@ -117,14 +120,21 @@ def _oldest_first(given: Sequence[Upload], earlier_downloads: Collection[Path]) 
     return ordered
 
 
+def _gives_way(held: Upload, new: Upload, is_change: bool) -> bool:
+    """Whether `new` is the same upload again: in place of a fault or a result, or edited."""
+    if held.fault:
+        return held.owner == new.owner
+    return held.where == new.where and is_change and bool(held.result or not new.is_in_archive)
+
+
 def _is_older(new: Upload, held: Upload, earlier_downloads: Collection[Path]) -> bool:
-    if new.where == held.where:
-        return False
     if new.owner.upload != held.owner.upload:
         return new.owner.upload < held.owner.upload
-    if held.result:  # it has no date, but replaced any upload in a download that was graded before
-        return not new.owner.upload and _download(new) in {*earlier_downloads} - {_download(held)}
-    return _download(new) != _download(held) and _is_dated_before(new, held)
+    if held.result:  # its date is that of its grading, when it replaced any earlier upload
+        was_graded = _download(new) in {*earlier_downloads} - {_download(held)}
+        return was_graded and not new.owner.upload and not _is_dated_before(held, new)
+    is_beside_it = _download(new) == _download(held) and new.where != held.where
+    return not is_beside_it and _is_dated_before(new, held)
 
 
 def _is_dated_before(first: Upload, second: Upload) -> bool:
@@ -140,8 +150,12 @@ def _doubts(given: Sequence[Upload], ordered: Sequence[Upload]) -> Iterator[str]
     newest = ordered[-1]
     beside_it = [upload for upload in given if _download(upload) == _download(newest)]
     others = [upload for upload in given if upload not in beside_it]
-    if others and not newest.owner.upload:
+    if newest.owner.upload:
+        return
+    if others:
         yield f"{newest.where} was taken as newer than {others[-1].where}."
+    elif given[-1].where == newest.where and given[-1] != newest:
+        yield f"{newest.where} is dated before an upload that it held earlier, so that one counts."
 
 
 def _combined(uploads: Uploads, ordered: Sequence[Upload]) -> Submission:
@@ -150,30 +164,33 @@ def _combined(uploads: Uploads, ordered: Sequence[Upload]) -> Submission:
     work = Submission(
         uploads, newest.owner.name, newest.where, newest.owner.system, newest.owner.id
     )
+    work.late = newest.owner.late  # Canvas says this of the whole submission as it stands
+    work.result = next((upload.result for upload in ordered if upload.result), None)
     if newest.result:
-        return replace(work, late=newest.owner.late, result=newest.result)
+        return replace(work, has_only_a_result=True)
+
     ordered = [upload for upload in ordered if not upload.result]
-    names = list(map(_name_of, ordered))
-    for position, (name, upload) in enumerate(zip(names, ordered, strict=True)):
-        owner = upload.owner
-        age = owner.upload or _downloads_before(ordered, position)
-        if name in names[position + 1 :]:
-            later = ordered[position + 1 :]
-            if upload.fault or any(_replaces(other, upload) for other in later):
-                if all(other.where != upload.where for other in later) and not upload.fault:
-                    work.notes.append(f"{name} was replaced by a later upload.")
-                continue
-            name = owner.file or name  # `part-1` and `part-2` may be two pieces of work
-        work.late |= owner.late
+    counting = []
+    for position, upload in enumerate(ordered):
+        later = [other for other in ordered[position + 1 :] if _replaces(other, upload)]
+        if not later:
+            counting.append(upload)
+        note = f"{_name_of(upload)} was replaced by a later upload."
+        if later and later[-1].where != upload.where and note not in work.notes:
+            work.notes.append(note)
+
+    names = list(map(_name_of, counting))
+    for position, (name, upload) in enumerate(zip(names, counting, strict=True)):
+        if name in names[position + 1 :]:  # `part-1` and `part-2` may be two pieces of work
+            name = upload.owner.file or name
+        age = upload.owner.upload or _downloads_before(counting, position)
         work.fault = work.fault or upload.fault
         work.where = upload.where if is_code(name) else work.where
         work.files |= upload.helpers
         for path, file in upload.files.items():
             place = name if path == ITSELF else path
             work.files[place] = file
-            copy_number = original_name(PurePosixPath(place).name)[1]
-            work.ages[place] = 100 * age + copy_number
-    work.notes = list(dict.fromkeys(work.notes))
+            work.ages[place] = 100 * age + original_name(PurePosixPath(place).name)[1]
     return work
 
 
@@ -195,7 +212,7 @@ def _replaces(later: Upload, upload: Upload) -> bool:
     """Whether nothing of an upload counts any more. A later folder replaces it file by file."""
     if _name_of(later) != _name_of(upload):
         return False
-    if later.owner.file == upload.owner.file:
+    if later.owner.file == upload.owner.file or upload.fault:
         is_folder = ITSELF not in upload.files and not ARCHIVE.search(upload.where)
         return not is_folder or upload.files.keys() <= later.files.keys()
     return upload.owner.file == _name_of(upload)

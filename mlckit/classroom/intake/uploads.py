@@ -9,7 +9,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from mlckit.classroom.intake.archives import Entry
@@ -79,31 +81,22 @@ class Uploads:
         return data
 
     def add(self, found: Sequence[Found], title: str) -> None:
-        """Keep whatever differs from what was last given under the same path."""
+        """Keep what a command was given, unless all of it is as it last was under the same path."""
+        latest = {upload.where: upload for upload in self.all}
+        if all(self._holds(each, latest.get(each.entry.where)) for each in found):
+            return
         number = max((number for number, _ in self._numbered()), default=0) + 1
         folder = f"{number:03}-" + re.sub(r"[^\w.]+", "-", title)[:40].rstrip(".")
-        latest = {upload.where: upload for upload in self.all}
-        new = []
-        for each, student in zip(found, self._students_of(found), strict=True):
-            where, entry = each.entry.where, each.entry
-            upload = Upload(
-                each.owner, {}, {}, where, entry.last_saved, entry.is_in_archive, student
-            )
-            try:
-                upload = self._copy(each, upload, latest.get(where), folder)
-            except OSError as error:
-                upload = replace(upload, fault=str(error))
-            if upload != latest.get(where):
-                new.append(upload)
-        self.write_list(folder, new)
+        pairs = zip(found, self._students_of(found), strict=True)
+        keep = partial(self.keep, folder=folder)
+        self.write_list(
+            folder, [replace(_upload_of(each, keep), student=who) for each, who in pairs]
+        )
 
     def keep(self, data: bytes, folder: str) -> File:
-        """Write a file into a numbered folder, unless it is already there and whole."""
-        file = File(len(data), _digest(data), folder=folder)
-        path = self.folder / folder / file.digest
-        if not path.exists() or path.read_bytes() != data:
-            write_atomically(path, data)
-        return file
+        """Write a file into a numbered folder."""
+        write_atomically(self.folder / folder / _digest(data), data)
+        return File(len(data), _digest(data), folder=folder)
 
     def write_list(self, folder: str, uploads: Sequence[Upload]) -> None:
         if uploads:
@@ -115,29 +108,14 @@ class Uploads:
         paths = self.folder.iterdir() if self.folder.is_dir() else ()
         return sorted((int(n[1]), path) for path in paths if (n := _NUMBERED.fullmatch(path.name)))
 
-    def _copy(self, found: Found, upload: Upload, earlier: Upload | None, folder: str) -> Upload:
-        own = _entries([(found.entry, ITSELF)])
-        helpers = _entries((helper, helper.name) for helper in found.helpers)
-        entries = [*own.values(), *helpers.values()]
-        if is_too_large([entry.size for entry in entries if not entry.problem]):
-            return replace(upload, files={ITSELF: File(problem=OVER_THE_LIMIT)})
-        files, data = {}, {}
-        for entry in entries:
-            try:
-                data[entry] = entry.read()
-                files[entry] = File(len(data[entry]), _digest(data[entry]), folder=folder)
-            except Unreadable as problem:
-                files[entry] = File(problem=str(problem), folder=folder)
-        upload = replace(
-            upload,
-            files={path: files[entry] for path, entry in own.items()},
-            helpers={path: files[entry] for path, entry in helpers.items()},
-        )
-        if earlier and upload == earlier:  # then this only restores what may have been lost
-            folder = next((file.folder for file in earlier.files.values()), folder)
-        for contents in data.values():
-            self.keep(contents, folder)
-        return upload
+    def _holds(self, found: Found, kept: Upload | None) -> bool:
+        """Whether an upload that is kept is the same as this one, and is still whole."""
+        if not kept or kept != _upload_of(found, lambda data: File(len(data), _digest(data))):
+            return False
+        with suppress(OSError):
+            files = (*kept.files.values(), *kept.helpers.values())
+            return all(len(self.read(file)) == file.size for file in files if not file.problem)
+        return False
 
     def _students_of(self, found: Sequence[Found]) -> list[str]:
         """Match work that has no id to a known student: by its path, or else by its name.
@@ -164,6 +142,30 @@ class Uploads:
                 if counts[value] == 1 and len(candidates.get(value, ())) == 1:
                     students.setdefault(position, *candidates[value])
         return [students.get(n, each.entry.where) for n, each in enumerate(found)]
+
+
+def _upload_of(found: Found, keep: Callable[[bytes], File]) -> Upload:
+    """Read a student's files, and give each to `keep`."""
+    entry = found.entry
+    upload = Upload(found.owner, {}, {}, entry.where, entry.last_saved, entry.is_in_archive)
+    own = _entries([(entry, ITSELF)])
+    helpers = _entries((helper, helper.name) for helper in found.helpers)
+    if is_too_large([each.size for each in (*own.values(), *helpers.values()) if not each.problem]):
+        return replace(upload, files={ITSELF: File(problem=OVER_THE_LIMIT)})
+
+    def kept(entries: Mapping[str, Entry]) -> dict[str, File]:
+        files = {}
+        for path, each in entries.items():
+            try:
+                files[path] = keep(each.read())
+            except Unreadable as problem:
+                files[path] = File(problem=str(problem))
+        return files
+
+    try:
+        return replace(upload, files=kept(own), helpers=kept(helpers))
+    except OSError as error:
+        return replace(upload, fault=str(error))
 
 
 def _entries(tops: Iterable[tuple[Entry, str]]) -> Mapping[str, Entry]:

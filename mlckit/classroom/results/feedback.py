@@ -11,8 +11,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from mlckit.classroom.results.result import TOTAL, Result
-from mlckit.classroom.runner.record import Answer, Record
+from mlckit.classroom.results.result import Result
+from mlckit.classroom.runner.record import TOTAL, Answer, Record
 from mlckit.files import zipped
 from mlckit.grading.grade import Grade, tidy
 from mlckit.records.graph import Model

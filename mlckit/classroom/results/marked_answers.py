@@ -7,18 +7,23 @@ answer alone. It is the same answer while either part is the same.
 
 import json
 from collections import Counter
+from collections.abc import Iterable
 
 from mlckit.classroom.results.memory import Memory
-from mlckit.classroom.runner.record import Answer
+from mlckit.classroom.runner.record import TOTAL, Answer
 from mlckit.classroom.runner.settings import digest
 
+NO_UPLOAD = "nothing"  # the version of each answer of a student who has handed in nothing
 
-def version_of(answer: Answer) -> str:
-    """An answer's version, or "" if it was not graded."""
-    if not (files := answer.stamp.partition("-")[0]):
-        return ""
-    text = digest({}, answer.prose.split(), answer.pictures) if answer.prose else files
-    return f"{files}-{text}"
+
+def versions_of(answers: Iterable[Answer]) -> dict[str, str]:
+    """The version of each answer that was graded, and of the whole submission."""
+    versions: dict[str, str] = {}
+    for answer in answers:
+        if files := answer.stamp.partition("-")[0]:
+            text = digest({}, answer.prose.split(), answer.pictures) if answer.prose else files
+            versions |= {answer.grade.id: f"{files}-{text}", TOTAL: files}
+    return versions
 
 
 class MarkedAnswers:

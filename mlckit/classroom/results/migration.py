@@ -10,9 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mlckit.classroom.intake.names import Owner, owner_of
+from mlckit.classroom.intake.names import Owner, original_name, owner_of
+from mlckit.classroom.intake.roster import Submission
 from mlckit.classroom.intake.uploads import Upload, Uploads, last_two_parts
-from mlckit.classroom.results.marked_answers import version_of
+from mlckit.classroom.results.marked_answers import versions_of
 from mlckit.classroom.results.memory import Memory
 from mlckit.classroom.results.records import Records, record_in
 from mlckit.classroom.runner.record import Record
@@ -40,13 +41,33 @@ def keep_results(students: list[Any], records: Records, uploads: Uploads, memory
         path = records.path(name, id)
         data = path.read_bytes() if path.exists() else b""
         answers = (record_in(data) or Record({})).exercises
-        shown[name] = {exercise: version_of(answer) for exercise, answer in answers.items()}
+        shown[name] = versions_of(answers.values())
         owner = replace(_owner(name, where, id), late=student["late"])
         result = uploads.keep(data, _FOLDER)
-        kept.append(Upload(owner, {}, {}, where, student="" if id else where, result=result))
+        graded_at = path.stat().st_mtime if data else None
+        kept.append(
+            Upload(owner, {}, {}, where, graded_at, student="" if id else where, result=result)
+        )
     if not any(upload.result for upload in uploads.all):  # or this was interrupted before
         uploads.write_list(_FOLDER, kept)
     return replace(memory, shown=shown)
+
+
+def with_earlier_result(work: Submission, record: Record) -> tuple[Record, bool]:
+    """A record with the answers from files that were not given again; and whether it has any."""
+    earlier = Record({})
+    with suppress(OSError):
+        earlier = (work.result and record_in(work.uploads.read(work.result))) or earlier
+    if work.has_only_a_result:
+        return earlier, True
+    given = {original_name(name)[0] for name in work.files}
+    kept = {
+        exercise: answer
+        for exercise, answer in earlier.exercises.items()
+        if answer.file and original_name(answer.file)[0] not in given
+        if exercise in record.exercises and answer.merit > record.exercises[exercise].merit
+    }
+    return replace(record, exercises=record.exercises | kept), bool(kept)
 
 
 def _owner(name: str, where: str, id: str) -> Owner:

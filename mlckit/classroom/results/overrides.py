@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mlckit.classroom.results.marked_answers import MarkedAnswers
+from mlckit.classroom.results.marked_answers import NO_UPLOAD, MarkedAnswers
 from mlckit.classroom.results.people import People, Person
-from mlckit.classroom.results.result import TOTAL, Result
+from mlckit.classroom.results.result import Result
 from mlckit.classroom.results.sheets import Sheet, as_number, encoding_notes, read_sheet
+from mlckit.classroom.runner.record import TOTAL
 from mlckit.grading.grade import Grade
 from mlckit.text import listed
 
@@ -100,7 +101,7 @@ def apply_overrides(
         who = result.student, result.id
         if override.late is not None:
             result = replace(result, late=override.late)
-        version = result.versions.get(exercise, "")
+        version = result.versions.get(exercise, "") if result.uploader[0] else NO_UPLOAD
         has_changed = marks.has_changed(row, result.uploader[0], exercise, version)
         if has_changed and exercise in written:
             if override.score is not None:

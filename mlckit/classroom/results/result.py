@@ -6,16 +6,15 @@ from functools import partial
 from typing import Any
 
 from mlckit.classroom.intake.roster import Submission
-from mlckit.classroom.results.marked_answers import version_of
+from mlckit.classroom.results.marked_answers import versions_of
 from mlckit.classroom.results.sheets import write_table
-from mlckit.classroom.runner.record import Answer, Record
+from mlckit.classroom.runner.record import TOTAL, Answer, Record
 from mlckit.grading.catalogue import Source
 from mlckit.grading.grade import UNSCORED, Grade, tidy, unscored
 from mlckit.records.findings import Finding
 from mlckit.worker.sandbox.rules import PROTECTIONS
 
 FORMAT = 1
-TOTAL = ""  # in place of an exercise's id, in `overrides` and `comments`
 _REWRITTEN = "This answer has changed since it was marked, and is waiting for new marks."
 _NO_RECORD = "No result is stored for this. Pass the submission again."
 
@@ -58,7 +57,7 @@ class Result:
             frozenset(PROTECTIONS).intersection(*ran),
             tuple(text for answer in answers for text in _surprise(answer)),
             uploader=(who.student, who.id),
-            versions={a.grade.id: version for a in answers if (version := version_of(a))},
+            versions=versions_of(answers),
         )
 
     @property

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from mlckit.classroom.results.result import TOTAL, Result, shown_score
+from mlckit.classroom.results.result import Result, shown_score
+from mlckit.classroom.runner.record import TOTAL
 from mlckit.grading.grade import UNSCORED, Grade, tidy
 from mlckit.views.exercises import GLYPHS
 

@@ -53,7 +53,7 @@ def mark_class(
     earlier: Callable[[Submission], Record | None],
 ) -> Iterator[tuple[Submission, Record, bool]]:
     """Each submission as it is done, with its record, and whether any of that is new."""
-    bases = _bases(sources, settings)
+    bases = {source.id: digest(source.grading_files(), settings.digest()) for source in sources}
     running: dict[Future[Record], tuple[Submission, dict[str, Answer], dict[str, str]]] = {}
 
     def finished(until: int) -> Iterator[tuple[Submission, Record, bool]]:
@@ -86,18 +86,6 @@ def mark_class(
         running[job] = work, record.exercises, {s.id: stamps[s.id] for s in stale}
         yield from finished(until=markers.capacity)
     yield from finished(until=0)
-
-
-def is_current(sources: Sequence[Source], settings: Settings) -> Callable[[Record], bool]:
-    """A test of whether a record was made with these exercises, these settings and this kit."""
-    bases = _bases(sources, settings)
-    return lambda record: all(
-        a.stamp.endswith(bases.get(n, "")) for n, a in record.exercises.items()
-    )
-
-
-def _bases(sources: Sequence[Source], settings: Settings) -> dict[str, str]:
-    return {source.id: digest(source.grading_files(), settings.digest()) for source in sources}
 
 
 def _not_graded(sources: Sequence[Source], error: Exception) -> Record:

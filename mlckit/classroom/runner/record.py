@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from mlckit.grading.grade import Grade
 from mlckit.records.graph import Model
 
+TOTAL = ""  # in place of an exercise's id, for what concerns a whole submission
+
 
 @dataclass(frozen=True)
 class Answer:
