@@ -1,17 +1,23 @@
 """Requirements on the simulator's counts, which are the same on every machine."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
 
 import numpy as np
 
+from mlckit.grading.activity import accesses, executed
 from mlckit.grading.spec import Requirement, Work
 from mlckit.grading.structure import buffer_named, in_shared_memory
-from mlckit.records.launches import WARP, Traffic
-from mlckit.records.nest import Statement
+from mlckit.records.launches import WARP, Accesses, Traffic
 from mlckit.simulator.traffic import SECTOR_BYTES
+
+# For `forbids`, in an exercise whose schedule the student must write.
+AUTO_SCHEDULERS = (
+    "tvm.s_tir.dlight",
+    "tvm.s_tir.meta_schedule",
+    "tvm.s_tir.transform.DefaultGPUSchedule",
+)
 
 
 def traffic(work: Work, space: str, verb: str) -> dict[str, Traffic]:
@@ -98,35 +104,43 @@ def once_each(role: str, title: str, *, points: int, advice: str) -> Requirement
 def coalesced(
     title: str, *, points: int, verbs: Sequence[str] = ("reads", "writes")
 ) -> Requirement:
-    """Require a warp's threads to use whole sectors. How often they do so is another matter."""
+    """Require a warp's threads to touch runs of neighbours, each at least as long as a sector.
+
+    Where a run starts does not matter, since the rows' length decides that. Nor does how often an
+    element is touched.
+    """
 
     def test(work: Work) -> str | None:
-        x_axis = "the first index of T.thread_id" if work.nest.is_tirx else "threadIdx.x"
-        for row in (row for verb in verbs for row in traffic(work, "global", verb).values()):
-            buffer = buffer_named(work.nest, row.buffer)
-            if buffer.role == "output" and "writes" not in verbs:
+        for row in (row for verb in verbs for row in accesses(work, "global", verb)):
+            if buffer_named(work.nest, row.buffer).role == "output" and "writes" not in verbs:
                 continue  # a running sum is read back, but that is a fault of its stores
-            filled = math.ceil(row.elements * np.dtype(buffer.dtype).itemsize / SECTOR_BYTES)
-            found = f"{row.elements:,} {row.verb} of {row.buffer} take {row.sectors:,} sectors"
-            in_a_line = all(launch.block[1:] == (1, 1) for launch in work.launches)
-            if row.sectors > filled and work.nest.is_tirx and in_a_line:
-                advice = "Let thread t take element t of a row, and then step by the block's size."
-                return f"The {found}, where {filled:,} would hold them.\n{advice}"
-            if row.sectors > filled:
-                return (
-                    f"The {found}, where {filled:,} would hold them.\n"
-                    f"A warp's threads should touch neighbouring elements of {row.buffer}, in runs "
-                    f"of {SECTOR_BYTES} bytes or more. Put that much of a row on {x_axis}."
-                )
-            if row.sectors < filled:
-                advice = f"Bind the loop that runs along the rows of {row.buffer} to {x_axis}."
-                if work.nest.is_tirx:
-                    advice = f"Let {x_axis} run along the rows of {row.buffer}."
-                cause = f"The {found}, so a warp's threads touch the same elements, and not a row."
-                return f"{cause}\n{advice}"
+            # Each long run may leave a short one, at the end of its row.
+            if row.short_runs > row.long_runs or 2 * row.distinct <= row.elements:
+                return _uncoalesced(work, row)
         return None
 
     return Requirement(title, points, test)
+
+
+def _uncoalesced(work: Work, row: Accesses) -> str:
+    name, is_tirx = row.buffer, work.nest.is_tirx
+    x_axis = "the first index of T.thread_id" if is_tirx else "threadIdx.x"
+    total = traffic(work, "global", row.verb)[name]
+    found = f"The {total.elements:,} {row.verb} of {name} take {total.sectors:,} sectors"
+    itemsize = np.dtype(buffer_named(work.nest, name).dtype).itemsize
+    filled = math.ceil(total.elements * itemsize / SECTOR_BYTES)
+    if 2 * row.distinct <= row.elements and total.sectors <= filled:
+        advice = f"Bind the loop that runs along the rows of {name} to {x_axis}."
+        if is_tirx:
+            advice = f"Let {x_axis} run along the rows of {name}."
+        return f"{found}, so a warp's threads touch the same elements, and not a row.\n{advice}"
+    advice = (
+        f"A warp's threads should touch neighbouring elements of {name}, in runs "
+        f"of {SECTOR_BYTES} bytes or more. Put that much of a row on {x_axis}."
+    )
+    if is_tirx and all(launch.block[1:] == (1, 1) for launch in work.launches):
+        advice = "Let thread t take element t of a row, and then step by the block's size."
+    return f"{found}, where {filled:,} would hold them.\n{advice}"
 
 
 def threads_a_block(count: int, *, points: int) -> Requirement:
@@ -138,21 +152,21 @@ def threads_a_block(count: int, *, points: int) -> Requirement:
 
 
 def on_tensor_cores(multiply_adds: Callable[..., int], *, points: int) -> Requirement:
-    """Require tensor cores to do that many multiply-adds, and no thread to multiply elements."""
+    """Require tensor cores to do that many multiply-adds, and threads at most a sixteenth more."""
 
     def test(work: Work) -> str | None:
+        total = multiply_adds(**work.case)
         made = sum(launch.tensor_products for launch in work.launches)
-        if made < (needed := multiply_adds(**work.case) // 16**3):
+        if not work.model:
+            made = executed(work, "tvm_mma_sync", by_warps=True)
+        if made < (needed := total // 16**3):
             return f"Tensor cores multiply {made:,} pairs of tiles, but the product has {needed:,}."
-        for row in work.nest.rows:
-            if isinstance(row, Statement) and _TWO_ELEMENTS_MULTIPLIED.search(row.text):
-                return f"Each thread still multiplies single elements:  {row.text}"
+        # Each result has at least 16 terms, so this leaves room to scale it.
+        if (products := executed(work, "multiply")) > total // 16:
+            return f"Threads still multiply single elements, {products:,} times."
         return None
 
     return Requirement("The product runs on tensor cores", points, test)
-
-
-_TWO_ELEMENTS_MULTIPLIED = re.compile(r"\][^\[\],]*\*[^\[\]]*\[")
 
 
 def _one_kernel(work: Work) -> str | None:
@@ -171,6 +185,20 @@ def _whole_warps(work: Work) -> str | None:
 
 
 WHOLE_WARPS = Requirement("At least a warp in each block", 0, _whole_warps)
+
+
+def _busy_warps(work: Work) -> str | None:
+    if complaint := _whole_warps(work):
+        return complaint
+    if (workers := max(activity.workers_a_block for activity in work.activities)) < WARP:
+        return (
+            f"At most {workers} of a block's threads compute anything, "
+            "which leaves part of every warp idle."
+        )
+    return None
+
+
+BUSY_WARPS = Requirement("At least a warp at work in each block", 0, _busy_warps)
 
 
 def _in_tirx(work: Work) -> str | None:
@@ -251,7 +279,7 @@ def conflict_free(*, points: int, advice: str) -> Requirement:
 
     def test(work: Work) -> str | None:
         rows = [r for verb in ("reads", "writes") for r in traffic(work, "shared", verb).values()]
-        if not rows:
+        if not (rows if work.model else accesses(work, "shared", "reads")):
             return "Nothing goes through shared memory yet."
         worst = max(rows, key=lambda row: row.conflicts)
         found = f"The {worst.verb} of {worst.buffer} make {worst.conflicts:,} extra passes"

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mlckit.backends import limits
+from mlckit.checks.activity import activity_of
 from mlckit.checks.structure import structure_of
 from mlckit.grading.answers import MadeArrays, MadeProgram, Reply
 from mlckit.grading.cases import Question
@@ -32,6 +33,12 @@ def complaints(
             # Only the student's process sees source lines, so its word must fit TE's axis names.
             named_so = any(isinstance(r, Axis) and r.name.startswith("v_") for r in nest.rows)
             work = replace(work, nest=nest, made_by_te=reply.made_by_te and named_so)
+            if spec.gpu:
+                activities = activity_of(reply.saved, question.test_case.inputs, worker)
+                if len(activities) != len(work.launches):
+                    yield from ["The program's work could not be counted."] * len(spec.requirements)
+                    return
+                work = replace(work, activities=activities)
     for requirement in spec.requirements:
         try:
             yield requirement.test(work)

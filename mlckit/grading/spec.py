@@ -10,7 +10,7 @@ from mlckit.checks.tolerance import Tolerance
 from mlckit.ir.program import Program
 from mlckit.library import READY_MADE
 from mlckit.records.graph import Graph, Model
-from mlckit.records.launches import Counters, Launch
+from mlckit.records.launches import Activity, Counters, Launch
 from mlckit.records.nest import Nest
 from mlckit.records.params import Array
 
@@ -31,6 +31,7 @@ class Work:
     launches: tuple[Launch, ...] = ()  # of a GPU answer, on the simulator
     model: Model | None = None  # of an answer that is a Relax model
     trace: tuple[str, ...] = ()  # a Schedule's instructions, such as "Split"
+    activities: tuple[Activity, ...] = ()  # of a GPU function, one for each launch
 
     @property
     def graph(self) -> Graph:

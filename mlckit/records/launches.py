@@ -32,6 +32,38 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Accesses:
+    """How one kernel's threads share the accesses of one kind to a buffer."""
+
+    buffer: str
+    space: str
+    verb: str  # "reads" or "writes"; "copies" and "atomics" are counted among those as well
+    elements: int  # summed over threads
+    threads: int  # that make any
+    most: int  # the elements of the busiest thread
+    # The rest are for global memory only.
+    patch: tuple[int, ...]  # by axis, the longest range of indices that one block writes
+    distinct: int  # elements, counting once those that one request touches several times
+    long_runs: int  # of neighbours in one request: as long as a sector, or as the buffer's row
+    short_runs: int
+
+
+@dataclass(frozen=True)
+class Activity:
+    """How one launch shares out its work. Dead code is left out."""
+
+    steps: int  # arithmetic instructions on the critical path
+    workers: int  # threads that do any arithmetic
+    workers_a_block: int  # in the block that has most
+    by_warps: dict[str, int]  # executed instructions by name, summed over warps
+    by_threads: dict[str, int]  # the same, summed over threads
+    accesses: tuple[Accesses, ...]
+    exchanged: int  # elements read from shared memory that another thread wrote
+    overlapped: int  # elements whose asynchronous copy was in flight during arithmetic
+    not_overlapping: int  # arithmetic with no copy in flight, summed over threads
+
+
+@dataclass(frozen=True)
 class Counters:
     """Totals over a program's launches."""
 

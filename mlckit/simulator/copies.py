@@ -22,6 +22,8 @@ def start(m: Machine, target: Pointer, source: Pointer, size: int, copied: Value
     memory, indices = m.memories[target.place.memory], pattern.flat + target.offset
     columns = pattern.threads - m.batch.first
     m.copies.append(Copy(memory, indices, columns, m.committed[columns], m.event))
+    if m.observer:
+        m.observer.has_in_flight(m.copies)
 
 
 def _of_bytes(pointer: Pointer, size: int) -> Pointer:
@@ -46,6 +48,8 @@ def wait(m: Machine, groups_left: int) -> None:
             left = {name: getattr(copy, name)[~lands] for name in ("indices", "columns", "groups")}
             flying.append(replace(copy, **left))
     m.copies = flying
+    if m.observer:
+        m.observer.has_in_flight(m.copies)
 
 
 def wait_for_all(m: Machine) -> None:

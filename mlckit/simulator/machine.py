@@ -63,6 +63,8 @@ class Machine:
         self.barriers_passed: list[int] = []  # as events
         self.copies: list[Copy] = []
         self.committed = np.zeros(batch.size, int)  # groups of copies, by thread
+        if self.observer:
+            self.observer.begins(self.function, batch)
 
     @property
     def event(self) -> int:

@@ -23,6 +23,7 @@ class Memory:
         self.defined = np.full(data.size, defined)
         self.all_defined = defined
         self.role = "scratch"
+        self.shape: tuple[int, ...] = (self.size,)  # only a parameter keeps its axes
         self.unread: Array | None = None  # of an input, the elements that no thread has read
         self.in_use = False  # whether the running kernel has touched it
         self.claims: dict[str, Claims] = {}  # by what ends them: "warp", "block" or "kernel"

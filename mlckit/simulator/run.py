@@ -60,6 +60,7 @@ class Simulator:
             memory = Memory(name, "global", array.reshape(-1), defined=position < given)
             host.memories[name] = memory
             memory.role = "input" if position < inputs else "output"
+            memory.shape = array.shape
             if position < inputs:
                 run.unread.append(np.full(array.shape, array.ndim > 0))
                 memory.unread = run.unread[-1].reshape(-1)

@@ -92,9 +92,13 @@ class Mask:
         return np.flatnonzero(self.active)
 
     @cached_property
+    def active_warps(self) -> Array:
+        """For each warp, whether it has an active thread."""
+        return np.asarray(self.active.reshape(-1, WARP).any(axis=1))
+
+    @cached_property
     def warps(self) -> int:
-        """How many warps have an active thread."""
-        return int(self.active.reshape(-1, WARP).any(axis=1).sum())
+        return int(self.active_warps.sum())
 
     def take(self, value: Array) -> Array:
         return value if self.full else value[..., self.columns]

@@ -40,6 +40,14 @@ def sectors(rows: Array) -> Array:
     return np.asarray(_distinct(rows // SECTOR_BYTES)[1].sum(axis=1))
 
 
+def runs(rows: Array, width: int) -> Array:
+    """The bytes in each run of neighbouring addresses that one request touches."""
+    ordered, is_new = _distinct(rows)
+    starts = is_new.copy()
+    starts[:, 1:] &= (np.diff(ordered, axis=1) > width) | (ordered[:, :-1] < 0)
+    return np.bincount(np.cumsum(starts[is_new]))[1:] * width
+
+
 def lanes_at_once(width: int) -> int:
     """The banks serve accesses of 8 and 16 bytes half a warp and a quarter of a warp at a time."""
     return WARP // max(1, width // BANK_BYTES)

@@ -2,6 +2,7 @@
 
 import pytest
 from by_hand import one_tile
+from gpu_marks import work_of
 from gpu_programs import without_barriers
 from helpers import kinds, solution_of
 
@@ -9,7 +10,6 @@ import mlckit as mk
 from mlckit.backends.gpu.program import GpuProgram
 from mlckit.checks.inputs import random_inputs
 from mlckit.grading.budgets import on_tensor_cores
-from mlckit.grading.spec import Work
 from mlckit.ir.program import as_module
 from mlckit.ir.tiles import read_tiles
 
@@ -37,17 +37,20 @@ def test_the_profile_speaks_of_warps_and_fragments(answer, cure, loads):
 
 
 def test_a_product_done_again_by_threads_is_not_on_tensor_cores():
-    again = '{}\nC[t // 16, t % 16] = A[t, 0].astype("float32") * B[0, 0].astype("float32")'
-    launches = mk.threads(one_tile()).launches
-    assert launches[0].tensor_products == 1
+    scaled = """{}
+T.tvm_storage_sync("shared")
+for i in range(%d):
+    factor = B[0, 0].astype("float32")
+    C[i %% 8 * 2 + t // 16, t %% 16] = A[t, i].astype("float32") * factor"""
+    assert mk.threads(one_tile()).launches[0].tensor_products == 1
 
     def complaint(kernel, multiply_adds):
-        work = Work({}, mk.show(kernel).nests[0], launches=launches)
-        return on_tensor_cores(lambda: multiply_adds, points=1).test(work)
+        return on_tensor_cores(lambda: multiply_adds, points=1).test(work_of(kernel, inputs=2))
 
     assert complaint(one_tile(), 16**3) is None
     assert "but the product has 2" in complaint(one_tile(), 2 * 16**3)
-    assert "single elements" in complaint(one_tile(store=again), 16**3)
+    assert complaint(one_tile(store=scaled % 8), 16**3) is None
+    assert "single elements, 512 times" in complaint(one_tile(store=scaled % 16), 16**3)
 
 
 def test_a_memory_that_tensor_cores_cannot_reach():
