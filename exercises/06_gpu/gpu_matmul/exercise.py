@@ -3,8 +3,9 @@ from tvm import te
 
 from mlckit.grading import Requirement, Spec
 from mlckit.grading.budgets import (
+    AUTO_SCHEDULERS,
+    BUSY_WARPS,
     ONE_KERNEL,
-    WHOLE_WARPS,
     by_buffer,
     once_each,
     traffic,
@@ -67,13 +68,16 @@ SPEC = Spec(
     title="Matmul with local and shared tiles",
     statement="""
 Block `"C"` is a matmul of `A[m, k]` and `B[k, n]`; each size is a multiple of 32. Schedule it as
-one kernel, with at least 32 threads a block, that:
+one kernel, with at least 32 threads at work in each block, that:
 
+- passes tiles through shared memory;
 - stores each element of `C` once;
 - makes at most `m * n * k / 16` global loads of `A` and `B`;
 - makes at most `m * n * k / 2` shared loads.
 
-The lesson's schedule meets the first two. For the third, add one more level of reuse.
+The lesson's schedule meets all but the last. For that, add one more level of reuse.
+
+Write the schedule yourself: dlight and MetaSchedule are not allowed.
 
 To see who touches what, run these lines in a new cell:
 
@@ -93,9 +97,10 @@ mk.threads(sch)
     start=start,
     reference=np.matmul,
     value_points=1,
+    forbids=AUTO_SCHEDULERS,
     requirements=[
         ONE_KERNEL,
-        WHOLE_WARPS,
+        BUSY_WARPS,
         once_each(
             "output",
             "C is stored once",

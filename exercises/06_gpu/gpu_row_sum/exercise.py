@@ -1,13 +1,21 @@
 from tvm import te
 
-from mlckit.grading import Spec
-from mlckit.grading.budgets import ONE_KERNEL, coalesced, once_each
+from mlckit.grading import Requirement, Spec
+from mlckit.grading.activity import executed
+from mlckit.grading.budgets import AUTO_SCHEDULERS, ONE_KERNEL, coalesced, once_each
 
 
 def start(m, n):
     X = te.placeholder((m, n), name="X")
     k = te.reduce_axis((0, n), name="k")
     return te.create_prim_func([X, te.compute((m,), lambda i: te.sum(X[i, k], axis=k), name="S")])
+
+
+def threads_share_a_row(work):
+    workers = max(activity.workers for activity in work.activities)
+    if workers > work.case["m"] or executed(work, "shuffle"):
+        return None
+    return "Each row is added up by one thread.\nBind a part of loop k to threadIdx.x."
 
 
 SPEC = Spec(
@@ -20,6 +28,8 @@ SPEC = Spec(
 Block `"S"` sums each row of `X`, with loops `i` and `k`. With one thread a row, a warp reads down a
 column. Let the threads of a block share a row instead, so that the reads are coalesced, and store
 each sum once. Use one kernel.
+
+Write the schedule yourself: dlight and MetaSchedule are not allowed.
 
 To see who touches what, run these lines in a new cell:
 
@@ -38,9 +48,11 @@ mk.threads(sch)
     start=start,
     reference=lambda x: x.sum(axis=1),
     value_points=1,
+    forbids=AUTO_SCHEDULERS,
     requirements=[
         ONE_KERNEL,
-        coalesced("Reads are coalesced", points=3, verbs=["reads"]),
+        coalesced("Reads are coalesced", points=2, verbs=["reads"]),
+        Requirement("Several threads share each row", 1, threads_share_a_row),
         once_each(
             "output",
             "Each sum is stored once",

@@ -1,12 +1,41 @@
 from tvm import te
 
-from mlckit.grading import Spec
-from mlckit.grading.budgets import coalesced, conflict_free, once_each
+from mlckit.grading import Requirement, Spec
+from mlckit.grading.activity import accesses, not_exchanged
+from mlckit.grading.budgets import AUTO_SCHEDULERS, coalesced, conflict_free, once_each
 
 
 def start(m, n):
     A = te.placeholder((m, n), name="A")
     return te.create_prim_func([A, te.compute((n, m), lambda i, j: A[j, i], name="B")])
+
+
+NO_CONFLICTS = conflict_free(
+    points=0,
+    advice="A column lies in 32 different banks when the rows' length is odd. "
+    "Pad them, with storage_align.",
+)
+
+
+def not_turned(work):
+    return not_exchanged(work, work.case["m"] * work.case["n"] // 2)  # a thread may keep some
+
+
+def without_conflicts(work):
+    return not_turned(work) or NO_CONFLICTS.test(work)
+
+
+def through_tiles(work):
+    if complaint := not_turned(work):
+        return complaint
+    floats = max(launch.shared_bytes for launch in work.launches) // 4
+    sides = [side for row in accesses(work, "global", "writes") for side in row.patch]
+    if not 32 * 32 <= floats < 2 * 32 * 32 or min(sides) < 32:
+        return (
+            f"A block's {floats:,} floats of shared memory are not one 32 × 32 tile.\n"
+            "Split both loops by 32, and attach the fetch inside the two outer parts."
+        )
+    return None
 
 
 SPEC = Spec(
@@ -20,6 +49,8 @@ Block `"B"` computes `B[i, j] = A[j, i]`. However you bind its two loops, either
 writes run down a column. Pass 32 × 32 tiles through shared memory, so that both run along rows and
 no byte of a sector is wasted. Read each element of `A` once, and get rid of the bank conflicts. The
 sides are multiples of 32.
+
+Write the schedule yourself: dlight and MetaSchedule are not allowed.
 
 To see who touches what, run these lines in a new cell:
 
@@ -40,6 +71,7 @@ mk.threads(sch)
     start=start,
     reference=lambda a: a.T,
     value_points=1,
+    forbids=AUTO_SCHEDULERS,
     requirements=[
         coalesced("Reads and writes are coalesced", points=2),
         once_each(
@@ -48,10 +80,7 @@ mk.threads(sch)
             points=1,
             advice="Let each block fetch only its own tile of A, and only once.",
         ),
-        conflict_free(
-            points=2,
-            advice="A column lies in 32 different banks when the rows' length is odd. "
-            "Pad them, with storage_align.",
-        ),
+        Requirement("32 × 32 tiles pass through shared memory", 1, through_tiles),
+        Requirement(NO_CONFLICTS.title, 1, without_conflicts),
     ],
 )

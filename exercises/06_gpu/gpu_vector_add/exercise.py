@@ -2,7 +2,8 @@ import numpy as np
 from tvm import te
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.budgets import threads_a_block
+from mlckit.grading.activity import idle_threads
+from mlckit.grading.budgets import AUTO_SCHEDULERS, side_by_side, threads_a_block
 from mlckit.grading.structure import writers
 
 
@@ -20,7 +21,9 @@ def one_element_each(work):
     for loop in work.nest.loops_around(writers(work.nest, "C")[-1]):
         if loop.extent != 1 and not (loop.thread or "").startswith(("blockIdx", "threadIdx")):
             return f"Each thread runs all {loop.extent} iterations of loop {loop.name}."
-    return None
+    if threads >= 32 and (complaint := side_by_side(points=0).test(work)):
+        return complaint  # a smaller block loses the mark for its size instead
+    return idle_threads(work, "input", n)
 
 
 SPEC = Spec(
@@ -32,6 +35,8 @@ SPEC = Spec(
     statement="""
 `gpu_vector_add(sch)` is given a vector add with one block, `"C"`. Give each element its own thread,
 in blocks of 128 threads. The length is not always a multiple of 128.
+
+Write the schedule yourself: dlight and MetaSchedule are not allowed.
 
 To see who touches what, run these lines in a new cell:
 
@@ -51,6 +56,7 @@ mk.threads(sch)
     start=start,
     reference=np.add,
     value_points=2,
+    forbids=AUTO_SCHEDULERS,
     requirements=[
         threads_a_block(128, points=1),
         Requirement("One thread an element", 1, one_element_each),

@@ -2,13 +2,12 @@ import numpy as np
 from tvm import te
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.budgets import ONE_KERNEL, WHOLE_WARPS, times, traffic
+from mlckit.grading.activity import executed, other_patch
+from mlckit.grading.budgets import AUTO_SCHEDULERS, BUSY_WARPS, ONE_KERNEL, times
 from mlckit.grading.structure import (
     copies_of,
     in_shared_memory,
-    reduction,
     shared_loops,
-    statements,
     writers,
 )
 
@@ -30,33 +29,23 @@ def one_tile_in_shared_memory(work):
     tiles = in_shared_memory(nest) - copies_of(nest, "A") - copies_of(nest, "B")
     if not tiles:
         return 'The tiles are not in shared memory yet. Use set_scope("Tiles", 0, "shared").'
-    # It is filled and emptied in each turn of these loops, and a block's threads have it in common.
+    if len(tiles) > 1:
+        return f"A block keeps its tile in {' and '.join(sorted(tiles))}, but one copy is enough."
+    # It is filled and emptied in each iteration of these loops, and a block's threads share it.
     loops = shared_loops(nest, writers(nest, min(tiles))[0], writers(nest, "C")[-1])
-    turns = np.prod([loop.extent for loop in loops if "threadIdx" not in (loop.thread or "")])
-    if turns * tile**2 != work.case["m"] * work.case["n"]:
+    iterations = np.prod([loop.extent for loop in loops if "threadIdx" not in (loop.thread or "")])
+    if iterations * tile**2 != work.case["m"] * work.case["n"]:
         floats = work.launches[0].shared_bytes // 4
         return (
             f"A block keeps {floats:,} floats in shared memory, but one tile is {tile**2}.\n"
-            "Attach Tiles to the loop of C in which one turn needs one tile."
+            "Attach Tiles to the loop of C in which one iteration needs one tile."
         )
-    return None
-
-
-def multiplications(work):
-    """Each one reads both operands. Where both come from caches, the loops must tell."""
-    nest, product = work.nest, reduction(work.nest)
-    reads = traffic(work, "global", "reads")
-    if counted := [name for name in product.reads if name in ("A", "B")]:
-        return reads[counted[0]].elements
-    if any(line.startswith("where ") for line in statements(nest, product)):
-        return min(reads[name].elements for name in "AB")  # guarded loops would count too many
-    loops = nest.loops_around(product)
-    serial = [loop.extent for loop in loops if "Idx" not in (loop.thread or "")]
-    return int(np.prod([*serial, *work.launches[0].grid, *work.launches[0].block]))
+    return other_patch(work, (tile, tile))
 
 
 def computed_once(work):
-    made, needed = multiplications(work), work.case["m"] * work.case["n"] * work.case["k"]
+    made = executed(work, "multiply")
+    needed = work.case["m"] * work.case["n"] * work.case["k"]
     if made > needed:
         return (
             f"Each product is computed {times(made, needed)}: {made:,}, for {needed:,}.\n"
@@ -73,14 +62,16 @@ SPEC = Spec(
     title="A matmul and a reshape in one kernel",
     statement="""
 Block `"Tiles"` stores a product as square tiles, such as `[98, 16, 8, 8]`. Block `"C"` copies them
-out to a plain matrix, such as `[784, 128]`. Make the two one kernel, in which each GPU block keeps
-exactly one of those tiles in shared memory, and no product is computed twice. Use at least 32
-threads a block.
+out to a plain matrix, such as `[784, 128]`. Make the two one kernel, in which each GPU block makes
+exactly one of those tiles and keeps it in shared memory, and no product is computed twice. At least
+32 threads in each block share its products.
 
 The tile is not always 8 wide. The starter reads its width from the program.
+
+Write the schedule yourself: dlight and MetaSchedule are not allowed.
 """,
     hints=[
-        "Tile the consumer first, so that one turn of its outer loops needs exactly one tile.",
+        "Tile the consumer first, so that one iteration of its outer loops needs exactly one tile.",
         '`compute_at` the inner of those two loops, then `set_scope("Tiles", 0, "shared")`.',
         "Bind the tile's two loops to threads in *both* blocks, or every thread computes it all.",
     ],
@@ -88,9 +79,10 @@ The tile is not always 8 wide. The starter reads its width from the program.
     start=start,
     reference=np.matmul,
     value_points=2,
+    forbids=AUTO_SCHEDULERS,
     requirements=[
         ONE_KERNEL,
-        WHOLE_WARPS,
+        BUSY_WARPS,
         Requirement("One tile in shared memory", 3, one_tile_in_shared_memory),
         Requirement("No product is computed twice", 3, computed_once),
     ],

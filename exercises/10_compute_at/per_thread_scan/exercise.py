@@ -1,7 +1,8 @@
 import math
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.budgets import ONE_KERNEL, once_each, repeated, traffic
+from mlckit.grading.activity import idle_threads, uneven_work
+from mlckit.grading.budgets import AUTO_SCHEDULERS, ONE_KERNEL, once_each, repeated, traffic
 from mlckit.grading.structure import copies_of
 
 
@@ -12,11 +13,9 @@ def a_thread_a_column(work):
         return f"{threads:,} threads are launched for {columns} columns."
     if block < 32:
         return "A block has fewer than 32 threads."
-    stores = traffic(work, "global", "writes").values()
-    at_once = sum(row.elements for row in stores) / sum(row.requests for row in stores)
-    if at_once <= 8:
-        return f"A warp stores {at_once:.3g} at a time, so its threads do not have a column each."
-    return None
+    if (workers := work.activities[0].workers) < columns:
+        return f"The sums of the {columns} columns are made by only {workers} of the threads."
+    return idle_threads(work, "output", columns) or uneven_work(work)
 
 
 def all_in_local_memory(work):
@@ -36,13 +35,15 @@ SPEC = Spec(
     order=1,
     title="A scan inside its consumer",
     statement="""
-`per_thread_scan(rows, columns)` returns a scheduled program over `X[rows, columns]` and
+`per_thread_scan(rows, columns)` returns a GPU program over `X[rows, columns]` and
 `Out[columns]`. It takes the running sum down each column of `X`, and `Out` is 17 times the last row
 of that. It is tried at 100 × 256, and at a width that no warp divides.
 
 Make it one kernel, with one thread a column and at least 32 threads a block. Keep the running sums
 in local memory, and read each element of `X` once. Either of the lesson's two forms will do, but
 try it without looking.
+
+Write the schedule yourself: dlight and MetaSchedule are not allowed.
 """,
     hints=[
         'Make a block `"scan"` that fills a whole column of a scratch buffer `S`, with the loop '
@@ -57,6 +58,7 @@ try it without looking.
     inputs=lambda rows, columns: [(rows, columns)],
     reference=lambda x: 17 * x.cumsum(axis=0)[-1],
     value_points=2,
+    forbids=AUTO_SCHEDULERS,
     requirements=[
         ONE_KERNEL,
         Requirement("One thread a column", 2, a_thread_a_column),

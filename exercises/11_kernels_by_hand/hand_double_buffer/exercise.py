@@ -1,45 +1,37 @@
-import re
-
 from mlckit.grading import Requirement, Spec
+from mlckit.grading.activity import accesses, idle_threads, other_launch, uneven_work
 from mlckit.grading.budgets import IN_TIRX, once_each, shared_at_most
-from mlckit.grading.structure import in_shared_memory
-from mlckit.ir.records import Statement
 
 
-def groups_left(text):
-    """How many groups a line lets stay unfinished, or None if it is no wait."""
-    if not re.search(r"cp.async.wait", text):
-        return None
-    left = re.search(r"wait_group\W*(\d+)", text)
-    return int(left[1]) if left else 0
+def a_thread_a_column(work):
+    n = work.case["n"]
+    return (
+        other_launch(work, blocks=1, threads=n)
+        or idle_threads(work, "output", n)
+        or uneven_work(work)
+    )
 
 
 def overlapped(work):
-    """Follow the lines in order, and look for a use of shared memory with a copy unfinished."""
-    nest = work.nest
-    lines = [row for row in nest.rows if isinstance(row, Statement)]
-    if not any("cp.async" in line.text for line in lines):
-        return "The kernel has no asynchronous copy.\nFetch the rows with cp.async."
-    use = re.compile(rf"\b({'|'.join(in_shared_memory(nest))})\[")
-    leaves_some = any(groups_left(line.text) for line in lines)
-    unfinished, uncommitted = 0, False
-    for line in lines:
-        left = groups_left(line.text)
-        if left is not None:
-            # Beside a wait that leaves a group, one under an `if` is there for the last row.
-            if left or not (leaves_some and isinstance(nest.parents[line.id], Statement)):
-                unfinished = min(unfinished, left)
-                uncommitted = uncommitted and "wait_all" not in line.text
-        elif "commit_group" in line.text:
-            unfinished, uncommitted = unfinished + uncommitted, False
-        elif "cp.async" in line.text:
-            uncommitted = True
-        elif use.search(line.text) and (unfinished or uncommitted):
-            return None
-    return (
-        "Every copy has ended by the time that a row is used.\n"
-        "Start the next row's copy first, and do not wait for it until the next turn."
+    m, n, x = work.case["m"], work.case["n"], work.nest.buffers[0].name
+    copied, read = (
+        sum(row.elements for row in accesses(work, "global", verb) if row.buffer == x)
+        for verb in ("copies", "reads")
     )
+    if not copied:
+        return "The result comes from no asynchronous copy.\nFetch the rows with cp.async."
+    if read > copied:
+        return f"{read - copied:,} reads of {x} are plain loads.\nFetch every row with cp.async."
+    advice = "Start the next row's copy first, and do not wait for it until the next iteration."
+    activity = work.activities[0]
+    rows = activity.overlapped // n
+    if not rows:
+        return f"Every copy has ended by the time that a row is used.\n{advice}"
+    if rows < m - 1:
+        return f"Only {rows} of the {m - 1} later rows are copied while another is used.\n{advice}"
+    if activity.not_overlapping >= (m - 1) * n:  # only the last row has no copy beside it
+        return f"The differences are computed after the wait for the next row.\n{advice}"
+    return None
 
 
 SPEC = Spec(
@@ -49,11 +41,11 @@ SPEC = Spec(
     order=16,
     title="Double buffering",
     statement="""
-One block of `n` threads walks down the rows of `X`, and computes
+One block of `n` threads walks down the rows of `X`, and thread `t` computes
 `Y[i, t] = X[i, t] - X[i, n - 1 - t]`. Each row passes through shared memory, which has room for
 two.
 
-While the block works on one row, the next should already be on its way. Fetch each element once,
+While the block computes one row, the next should already be on its way. Fetch each element once,
 with an asynchronous copy. These lines start a copy of 4 bytes, close a group of copies, and wait
 until only this thread's latest group is unfinished. That 1 must be a plain number, and 0 waits
 for all:
@@ -74,9 +66,10 @@ T.ptx["cp.async.wait_group"](1)
     cases=[{"m": 5, "n": 64}, {"m": 4, "n": 96}],
     inputs=lambda m, n: [(m, n)],
     reference=lambda x: x - x[:, ::-1],
-    value_points=2,
+    value_points=1,
     requirements=[
         IN_TIRX,
+        Requirement("One block, with a thread for each column", 1, a_thread_a_column),
         Requirement("A copy is under way while a row is used", 3, overlapped),
         once_each(
             "input",

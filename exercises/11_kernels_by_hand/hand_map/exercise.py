@@ -1,5 +1,16 @@
-from mlckit.grading import Spec
-from mlckit.grading.budgets import IN_TIRX, side_by_side
+from mlckit.grading import Requirement, Spec
+from mlckit.grading.activity import idle_threads, other_launch, uneven_work
+from mlckit.grading.budgets import IN_TIRX
+
+
+def a_thread_an_element(work):
+    n = work.case["n"]
+    return (
+        idle_threads(work, "output", n)
+        or other_launch(work, blocks=1, threads=n)
+        or uneven_work(work)
+    )
+
 
 SPEC = Spec(
     format=1,
@@ -25,6 +36,6 @@ function around it takes the sizes, which are plain Python numbers. To see who t
     value_points=2,
     requirements=[
         IN_TIRX,
-        side_by_side(points=1),
+        Requirement("One block, with a thread for each element", 1, a_thread_an_element),
     ],
 )

@@ -1,7 +1,18 @@
 import numpy as np
 
-from mlckit.grading import Spec
+from mlckit.grading import Requirement, Spec
+from mlckit.grading.activity import idle_threads, other_launch, other_patch, uneven_work
 from mlckit.grading.budgets import IN_TIRX, once_each, reads_at_most
+
+
+def a_block_a_tile(work):
+    return (
+        other_launch(work, threads=256)
+        or other_patch(work, (16, 16))
+        or idle_threads(work, "output", work.case["m"] * work.case["n"])
+        or uneven_work(work)
+    )
+
 
 SPEC = Spec(
     format=1,
@@ -10,12 +21,12 @@ SPEC = Spec(
     order=14,
     title="A tiled matmul, at any size",
     statement="""
-Compute `C = A @ B`. Each block of 16 × 16 threads makes one tile of `C`. The lesson's matmul needed
-sizes that its tiles divide. Yours must take any `m`, `n` and `k`, so tiles can hang over every
-edge. Put 0 in the part of a tile that hangs over.
+Compute `C = A @ B`. Each block of 256 threads makes one 16 × 16 tile of `C`, with a thread for each
+element. The lesson's matmul needed sizes that its tiles divide. Yours must take any `m`, `n` and
+`k`, so tiles can hang over every edge. One way is to put 0 in the part of a tile that hangs over.
 
-A block should read each element of `A` and `B` that it needs only once, and store each of its
-results once.
+A block should read each element of `A` and `B` that it needs only once, with its threads sharing
+that fetch, and store each of its results once.
 """,
     hints=[
         "Walk along `k` in `(k + 15) // 16` steps. In each, fetch a tile of `A` and one of "
@@ -28,9 +39,10 @@ results once.
     cases=[{"m": 20, "n": 40, "k": 24}, {"m": 33, "n": 16, "k": 50}],
     inputs=lambda m, n, k: [(m, k), (k, n)],
     reference=np.matmul,
-    value_points=3,
+    value_points=2,
     requirements=[
         IN_TIRX,
+        Requirement("256 threads share the work on each tile", 1, a_block_a_tile),
         reads_at_most(
             0,
             lambda m, n, k: m * k * ((n + 15) // 16),

@@ -1,5 +1,23 @@
-from mlckit.grading import Spec
+from mlckit.grading import Requirement, Spec
+from mlckit.grading.activity import not_exchanged, other_patch, uneven_work
 from mlckit.grading.budgets import IN_TIRX, coalesced, conflict_free
+
+NO_CONFLICTS = conflict_free(
+    points=0, advice="A column lies in 32 different banks when the rows' length is odd."
+)
+
+
+def not_turned(work):
+    return not_exchanged(work, work.case["m"] * work.case["n"] // 2)  # a thread may keep some
+
+
+def turns_a_tile(work):
+    return not_turned(work) or other_patch(work, (32, 32)) or uneven_work(work)
+
+
+def without_conflicts(work):
+    return not_turned(work) or NO_CONFLICTS.test(work)
+
 
 SPEC = Spec(
     format=1,
@@ -8,8 +26,9 @@ SPEC = Spec(
     order=13,
     title="A transpose without bank conflicts",
     statement="""
-Compute `B[j, i] = A[i, j]`. The sides are multiples of 32. Block `(bx, by)` takes the 32 × 32 tile
-of `A` that starts at row `by * 32` and column `bx * 32`.
+Compute `B[j, i] = A[i, j]`. The sides are multiples of 32. Each block takes one 32 × 32 tile of
+`A`, and its threads share the work. In the starter, the tile of block `(bx, by)` starts at row
+`by * 32` and column `bx * 32`.
 
 Both the reads of `A` and the writes of `B` should be coalesced, so turn the tile in shared memory.
 Do that with no bank conflicts. Lesson 6 explains both.
@@ -28,8 +47,7 @@ Do that with no bank conflicts. Lesson 6 explains both.
     requirements=[
         IN_TIRX,
         coalesced("Reads and writes are coalesced", points=2),
-        conflict_free(
-            points=2, advice="A column lies in 32 different banks when the rows' length is odd."
-        ),
+        Requirement("Each block turns one tile in shared memory", 1, turns_a_tile),
+        Requirement(NO_CONFLICTS.title, 1, without_conflicts),
     ],
 )

@@ -1,5 +1,19 @@
-from mlckit.grading import Spec
+from mlckit.grading import Requirement, Spec
+from mlckit.grading.activity import idle_threads, other_launch
 from mlckit.grading.budgets import IN_TIRX, coalesced
+
+
+def a_thread_an_element(work):
+    m, n = work.case["m"], work.case["n"]
+    if complaint := other_launch(work, blocks=1, threads=m * n):
+        return complaint
+    if sorted(block := work.launches[0].block) != sorted((1, m, n)):
+        return (
+            f"The block's shape is {block}, but the picture has {m} rows and {n} columns.\n"
+            "Ask T.thread_id for two indices: one for the row, and one for the column."
+        )
+    return idle_threads(work, "output", m * n)
+
 
 SPEC = Spec(
     format=1,
@@ -8,8 +22,8 @@ SPEC = Spec(
     order=3,
     title="Threads in two dimensions",
     statement="""
-Turn a picture upside down: `B[i, j] = A[m - 1 - i, j]`. Use one block, with a thread for each
-element. There are at most 1,024 elements, and `n` is a multiple of 8.
+Turn a picture upside down: `B[i, j] = A[m - 1 - i, j]`. Use one block with two thread indices, and
+a thread for each element. There are at most 1,024 elements, and `n` is a multiple of 8.
 
 Choose which thread index is the row and which the column, so that the reads and the writes are
 coalesced.
@@ -24,9 +38,12 @@ coalesced.
     cases=[{"m": 16, "n": 32}, {"m": 12, "n": 40}],
     inputs=lambda m, n: [(m, n)],
     reference=lambda a: a[::-1],
-    value_points=2,
+    value_points=1,
     requirements=[
         IN_TIRX,
+        Requirement(
+            "One block in two dimensions, with a thread for each element", 1, a_thread_an_element
+        ),
         coalesced("Reads and writes are coalesced", points=2),
     ],
 )

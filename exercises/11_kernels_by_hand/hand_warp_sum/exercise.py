@@ -1,15 +1,30 @@
-import re
-
 from mlckit.grading import Requirement, Spec
+from mlckit.grading.activity import accesses, executed, idle_threads, other_launch, other_patch
 from mlckit.grading.budgets import IN_TIRX, at_most, coalesced, once_each
 
 
+def a_block_a_row(work):
+    m, n = work.case["m"], work.case["n"]
+    return other_launch(work, blocks=m, threads=n) or other_patch(work, (1,))
+
+
 def by_shuffles(work):
-    if any(
-        re.search(r"shuffle|shfl|(warp|cta)_sum", getattr(r, "text", "")) for r in work.nest.rows
-    ):
-        return None
-    return "No line shuffles.\nLet each thread read one element, and call T.cuda.warp_sum on it."
+    advice = "Let each thread read one element, and call T.cuda.warp_sum on it."
+    warps = work.case["m"] * work.case["n"] // 32
+    # A shuffle can at most double the number of elements in a lane's sum.
+    if (shuffles := executed(work, "shuffle", by_warps=True)) < 5 * warps:
+        return (
+            f"{shuffles} shuffles lead to the result, but each of the {warps} warps needs 5 "
+            f"to add 32 elements.\n{advice}"
+        )
+    for row in accesses(work, "global", "reads"):
+        if row.most >= 8:
+            return f"One thread reads {row.most} elements of {row.buffer} itself.\n{advice}"
+    atomics = sum(row.elements for row in accesses(work, "shared", "atomics"))
+    passed_on = atomics + work.activities[0].exchanged
+    if work.counters.shared_stores >= 32 * warps and passed_on >= 16 * warps:
+        return f"The elements reach their sum through shared memory.\n{advice}"
+    return idle_threads(work, "input", 32 * warps)
 
 
 SPEC = Spec(
@@ -22,8 +37,9 @@ SPEC = Spec(
 Sum each row of `A` again, with a block of `n` threads for each row. `n` is a multiple of 32, and at
 most 1,024.
 
-This time let each warp add its own 32 elements, by shuffles or with `T.cuda.warp_sum`. Only the
-warps' sums should pass through shared memory: one store for each warp. Store each row's sum once.
+Each thread reads one element, so that the reads are coalesced. This time let each warp add its own
+32 elements, by shuffles or with `T.cuda.warp_sum`. Only the warps' sums should pass through shared
+memory: one store for each warp. Store each row's sum once.
 """,
     hints=[
         "`T.cuda.warp_sum(x)` gives the sum of the warp's 32 values to every one of its "
@@ -36,9 +52,10 @@ warps' sums should pass through shared memory: one store for each warp. Store ea
     cases=[{"m": 3, "n": 128}, {"m": 2, "n": 96}],
     inputs=lambda m, n: [(m, n)],
     reference=lambda a: a.sum(axis=1),
-    value_points=2,
+    value_points=1,
     requirements=[
         IN_TIRX,
+        Requirement("A block of n threads for each row", 1, a_block_a_row),
         at_most(
             "shared_stores",
             lambda m, n: m * n // 32,

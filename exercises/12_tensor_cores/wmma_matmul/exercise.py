@@ -1,7 +1,15 @@
 from tvm import te
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.budgets import ONE_KERNEL, by_buffer, on_tensor_cores, once_each, traffic
+from mlckit.grading.activity import executed
+from mlckit.grading.budgets import (
+    AUTO_SCHEDULERS,
+    ONE_KERNEL,
+    by_buffer,
+    on_tensor_cores,
+    once_each,
+    traffic,
+)
 
 
 def start(m, n, k):
@@ -16,14 +24,27 @@ def start(m, n, k):
 
 def loads_serve_twice(work):
     most = work.case["m"] * work.case["n"] * work.case["k"] // 16
+    operands = {buffer.name for buffer in work.nest.buffers if buffer.dtype == "float16"}
     for space in ("global", "shared"):
-        rows = [row for row in traffic(work, space, "reads").values() if row.buffer[0] in "AB"]
+        rows = [row for row in traffic(work, space, "reads").values() if row.buffer in operands]
         if (count := sum(row.elements for row in rows)) > most:
             return (
                 f"There are {count:,} loads from {space} memory ({by_buffer(rows)}); "
                 f"the goal is at most {most:,}.\n"
                 "Give each warp 2 × 2 tiles. Put their loops, and the loads, in the loop over k."
             )
+    return None
+
+
+def four_tiles_a_warp(work):
+    needed = work.case["m"] * work.case["n"] // 32**2
+    if not executed(work, "tvm_mma_sync"):
+        return "No warp has tiles of sums in fragments yet."
+    if (warps := work.activities[0].workers // 32) != needed:
+        return (
+            f"The product has {needed} groups of 2 × 2 tiles, but {warps} warps work on it.\n"
+            "Split i and j by [None, 2, 16], and bind both outer parts."
+        )
     return None
 
 
@@ -41,6 +62,8 @@ In the lesson, a warp has one tile of sums, and loads two fragments for each pro
 give each warp **2 × 2 tiles**, so that four loads serve four products. That makes `m * n * k / 16`
 loads of `A` and `B` in all, and no more may come from either global or shared memory. You need no
 shared memory. Store each element of `C` once. All three sizes are multiples of 32.
+
+Write the schedule yourself: dlight and MetaSchedule are not allowed.
 """,
     hints=[
         "Split `i` and `j` by `[None, 2, 16]`, and `k` by `[None, 16]`. The order is "
@@ -55,10 +78,12 @@ shared memory. Store each element of `C` once. All three sizes are multiples of 
     start=start,
     reference=lambda a, b: a.astype("float32") @ b.astype("float32"),
     value_points=1,
+    forbids=AUTO_SCHEDULERS,
     requirements=[
         ONE_KERNEL,
         on_tensor_cores(lambda m, n, k: m * n * k, points=4),
-        Requirement("At most m × n × k / 16 loads of A and B", 4, loads_serve_twice),
+        Requirement("At most m × n × k / 16 loads of A and B", 3, loads_serve_twice),
+        Requirement("Each warp has 2 × 2 tiles", 1, four_tiles_a_warp),
         once_each(
             "output",
             "Each element of C is stored once",

@@ -3,7 +3,8 @@ import math
 from tvm import te
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.budgets import ONE_KERNEL, coalesced, on_tensor_cores
+from mlckit.grading.activity import idle_threads, other_patch
+from mlckit.grading.budgets import AUTO_SCHEDULERS, ONE_KERNEL, coalesced, on_tensor_cores
 from mlckit.grading.structure import buffer_named, in_shared_memory
 
 
@@ -30,7 +31,7 @@ def one_tile_a_block(work):
             f"The kernel has {blocks} blocks, but there are {tiles} tiles.\n"
             "Split both loops of C by the width of a tile, and bind both outer parts to blocks."
         )
-    return None
+    return other_patch(work, (case["tile"], case["tile"]))
 
 
 def a_warp_a_piece(work):
@@ -46,7 +47,18 @@ def a_warp_a_piece(work):
             f"Each piece is computed {made // needed} times.\n"
             "Bind the loop over the pieces to threadIdx.y, so that each warp takes only its own."
         )
+    if (workers := work.activities[0].workers_a_block) < threads:
+        return (
+            f"Only {workers} of a block's {threads} threads compute anything.\n"
+            "Bind the loop over the pieces to threadIdx.y, so that each warp takes one."
+        )
     return None
+
+
+def copied_out_together(work):
+    threads = math.prod(work.launches[0].grid + work.launches[0].block)
+    along_rows = coalesced("Coalesced", points=0, verbs=["writes"])
+    return along_rows.test(work) or idle_threads(work, "output", threads)
 
 
 SPEC = Spec(
@@ -65,6 +77,8 @@ tile is 32 or 48 wide, so it has several *pieces* of 16 × 16, the size that ten
 - All of its threads then copy the tile out to `C`, with neighbouring threads along a row.
 
 The starter reads the tile's width from the program. `k` is a multiple of 16.
+
+Write the schedule yourself: dlight and MetaSchedule are not allowed.
 """,
     hints=[
         'Split the loops of `"C"` by `tile`, and bind the outer two to blocks. Then '
@@ -80,11 +94,12 @@ The starter reads the tile's width from the program. `k` is a multiple of 16.
     start=start,
     reference=lambda a, b: a.astype("float32") @ b.astype("float32"),
     value_points=1,
+    forbids=AUTO_SCHEDULERS,
     requirements=[
         ONE_KERNEL,
         on_tensor_cores(lambda m, n, k, tile: m * n * k, points=4),
         Requirement("Each block keeps one tile in shared memory", 2, one_tile_a_block),
         Requirement("A warp for each piece", 2, a_warp_a_piece),
-        coalesced("The stores to C are coalesced", points=1, verbs=["writes"]),
+        Requirement("All threads store to C, coalesced", 1, copied_out_together),
     ],
 )

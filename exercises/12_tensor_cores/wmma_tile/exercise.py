@@ -1,5 +1,15 @@
-from mlckit.grading import Spec
+from mlckit.grading import Requirement, Spec
 from mlckit.grading.budgets import ONE_KERNEL, on_tensor_cores, once_each
+
+PRODUCT = on_tensor_cores(lambda k: 16 * 16 * k, points=0)
+
+
+def in_float32_on_tensor_cores(work):
+    for buffer in work.nest.buffers:
+        if buffer.scope == "wmma.accumulator" and buffer.dtype != "float32":
+            return f"The sums in {buffer.name} are {buffer.dtype}, but should be float32."
+    return PRODUCT.test(work)
+
 
 SPEC = Spec(
     format=1,
@@ -9,7 +19,8 @@ SPEC = Spec(
     title="One tile by hand",
     statement="""
 `A` and `B` are both `[16, k]`, in float16. Write `wmma_tile(k)`, which returns a kernel that
-computes the float32 tile `C = A @ B.T` on tensor cores. `k` is a multiple of 16.
+computes the float32 tile `C = A @ B.T` on tensor cores, with its sums in float32. `k` is a
+multiple of 16.
 
 The starter has one warp and its three fragments. Read each element of `A` and `B` once, and store
 each element of `C` once. The four steps are these, where `0` is the number of a fragment:
@@ -35,7 +46,7 @@ T.tvm_store_matrix_sync(c.data, 16, 16, 16, 0, C.access_ptr("w"), stride, layout
     value_points=2,
     requirements=[
         ONE_KERNEL,
-        on_tensor_cores(lambda k: 16 * 16 * k, points=4),
+        Requirement(PRODUCT.title, 4, in_float32_on_tensor_cores),
         once_each(
             "input",
             "Each element of A and B is read once",
