@@ -4,8 +4,9 @@ They read what ran on the simulator, without its dead code, and never a statemen
 """
 
 import math
+from dataclasses import replace
 
-from mlckit.grading.spec import Work
+from mlckit.grading.spec import Requirement, Work
 from mlckit.records.launches import Accesses
 from mlckit.text import plural
 
@@ -99,11 +100,29 @@ def too_many_steps(work: Work, most: int, advice: str) -> str | None:
 
 def not_exchanged(work: Work, elements: int) -> str | None:
     """Complain unless threads read that many elements which others put in shared memory."""
-    if not accesses(work, "shared", "reads"):
+    if not (reads := accesses(work, "shared", "reads")):
         return "Nothing goes through shared memory yet."
-    if (found := sum(activity.exchanged for activity in work.activities)) >= elements:
+    if (found := sum(row.exchanged for row in reads)) >= elements:
         return None
     return (
         f"Only {found:,} elements pass from one thread to another through shared memory.\n"
         "A thread should read there what other threads have written."
     )
+
+
+def without_global_copies(requirement: Requirement) -> Requirement:
+    """The same requirement, which a copy in global memory then cannot get around."""
+
+    def test(work: Work) -> str | None:
+        if complaint := requirement.test(work):
+            return complaint
+        parameters = {buffer.name for buffer in work.nest.buffers if buffer.role != "scratch"}
+        for row in accesses(work, "global", "reads"):
+            if row.exchanged or row.buffer not in parameters:
+                return (
+                    f"Values pass through {row.buffer}, which is in global memory too.\n"
+                    "Let a block's threads exchange them in shared memory."
+                )
+        return None
+
+    return replace(requirement, test=test)

@@ -41,6 +41,7 @@ class Accesses:
     elements: int  # summed over threads
     threads: int  # that make any
     most: int  # the elements of the busiest thread
+    exchanged: int  # elements read that another thread of this launch wrote
     # The rest are for global memory only.
     patch: tuple[int, ...]  # by axis, the longest range of indices that one block writes
     distinct: int  # elements, counting once those that one request touches several times
@@ -58,7 +59,6 @@ class Activity:
     by_warps: dict[str, int]  # executed instructions by name, summed over warps
     by_threads: dict[str, int]  # the same, summed over threads
     accesses: tuple[Accesses, ...]
-    exchanged: int  # elements read from shared memory that another thread wrote
     overlapped: int  # elements whose asynchronous copy was in flight during arithmetic
     not_overlapping: int  # arithmetic with no copy in flight, summed over threads
 

@@ -33,6 +33,7 @@ class _AccessCounter:
         self.lowest = np.full((len(self.shape), shape.blocks), memory.size)  # by axis and block
         self.highest = np.full_like(self.lowest, -1)
         self.runs = np.zeros(3, np.int64)
+        self.exchanged = 0
         self._known_runs = WeakKeyDictionary[Pattern, dict[int, Array]]()
 
     def add(self, pattern: Pattern) -> None:
@@ -65,6 +66,7 @@ class _AccessCounter:
             elements=int(self.by_thread.sum()),
             threads=int(np.count_nonzero(self.by_thread)),
             most=int(self.by_thread.max()),
+            exchanged=self.exchanged,
             patch=tuple(int(side) for side in sides if side > 0),
             distinct=distinct,
             long_runs=long_runs,
@@ -80,13 +82,13 @@ class ActivityCounter(Observer):
         self._accesses: dict[tuple[str, str, str], _AccessCounter] = {}
         self._clocks = np.zeros((shape.blocks, shape.slots // WARP), np.int64)
         self._workers = np.zeros((shape.blocks, shape.slots), bool)
-        self._exchanged = self._overlapped = self._not_overlapping = 0
+        self._overlapped = self._not_overlapping = 0
 
     def begins(self, function: k.Function, batch: Batch) -> None:
         self._live = self._live or live_instructions(function)
         first = batch.first // self._shape.slots
         self._blocks = slice(first, first + batch.blocks)
-        self._writers: dict[tuple[str, int], Array] = {}  # the last of each shared element
+        self._writers: dict[tuple[str, int], Array] = {}  # the thread that last wrote each element
         self._fetched = 0  # elements, by the copy that is about to start
         self._exposed: dict[int, int] = {}  # by each copy in flight, elements that no work hides
 
@@ -106,7 +108,8 @@ class ActivityCounter(Observer):
         if (instructions := self._live.get(id(statement))) is None:
             return
         verbs = [verb]
-        if verb == "writes" and instructions["atomic"] and not isinstance(statement, k.Store):
+        is_plain_store = isinstance(statement, k.Store) and statement.place.memory == memory.name
+        if verb == "writes" and instructions["atomic"] and not is_plain_store:
             verbs.append("atomics")
             queue = np.unique(pattern.flat, return_counts=True)[1].max()
             self._advance(pattern.mask, int(queue) - 1)
@@ -117,13 +120,13 @@ class ActivityCounter(Observer):
             if (key := (memory.name, memory.space, each)) not in self._accesses:
                 self._accesses[key] = _AccessCounter(memory, self._shape)
             self._accesses[key].add(pattern)
-        if memory.space == "shared":
-            self._note_exchange(memory, verb, pattern, offset)
-            return
         counter = self._accesses[memory.name, memory.space, verb]
-        counter.add_runs(pattern, offset)
-        if verb == "writes":
-            counter.add_to_patches(pattern, offset)
+        if memory.role != "input":
+            counter.exchanged += self._exchanged(memory, verb, pattern, offset)
+        if memory.space == "global":
+            counter.add_runs(pattern, offset)
+            if verb == "writes":
+                counter.add_to_patches(pattern, offset)
 
     def passes_barrier(self, statement: k.Statement, batch: Batch) -> None:
         self._clocks[self._blocks] = self._clocks[self._blocks].max(axis=1, keepdims=True)
@@ -145,14 +148,16 @@ class ActivityCounter(Observer):
             self._exposed[event] -= hidden
             self._overlapped += hidden
 
-    def _note_exchange(self, memory: Memory, verb: str, pattern: Pattern, offset: int) -> None:
+    def _exchanged(self, memory: Memory, verb: str, pattern: Pattern, offset: int) -> int:
+        """Note a write, or count the elements of a read that another thread wrote."""
         if (key := (memory.name, memory.data.size)) not in self._writers:
             self._writers[key] = np.full(memory.data.size, -1)
         writers, indices = self._writers[key], pattern.flat + offset
         if verb == "writes":
             writers[indices] = pattern.threads
-        else:
-            self._exchanged += int(np.count_nonzero(writers[indices] != pattern.threads))
+            return 0
+        last = writers[indices]
+        return int(np.count_nonzero((last >= 0) & (last != pattern.threads)))
 
     def result(self) -> Activity:
         return Activity(
@@ -162,7 +167,6 @@ class ActivityCounter(Observer):
             by_warps=dict(+self._by_warps),
             by_threads=dict(+self._by_threads),
             accesses=tuple(counter.result(*key) for key, counter in self._accesses.items()),
-            exchanged=self._exchanged,
             overlapped=self._overlapped,
             not_overlapping=self._not_overlapping,
         )

@@ -82,7 +82,7 @@ def test_counts_add_up_over_the_batches_of_a_large_grid():
     ((activity,), (row,)) = work.activities, accesses(work, "global", "writes")
     assert (activity.steps, activity.workers, activity.workers_a_block) == (6, 300 * 32, 32)
     assert (row.threads, row.most, row.patch) == (300 * 64, 1, (64,))
-    assert activity.exchanged == 300 * (63 + 63)
+    assert accesses(work, "shared", "reads")[0].exchanged == 300 * (63 + 63)
 
 
 def test_idle_threads_do_not_make_a_busy_warp():

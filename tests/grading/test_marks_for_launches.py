@@ -1,7 +1,12 @@
 """Lazy answers to the kernels by hand lose marks, and unusual ones do not: maps and tiles."""
 
+import json
+
 import pytest
 from gpu_marks import assert_loses, by_hand, kernel
+from helpers import mlckit
+
+import mlckit as mk
 
 ANSWERS = []
 
@@ -67,6 +72,12 @@ add("hand_blocks", "one warp works", kernel("(n + 31) // 32, (m + 3) // 4", "32,
 POOL = "T.cuda.cta_sync()\nY[t] = T.max(S[T.max(t - 1, 0)], T.max(S[t], S[T.min(t + 1, n - 1)]))"
 ROW = "S = T.alloc_shared((n,))"
 add("hand_pool", "clamped", kernel(1, "n", ROW, "S[t] = X[t]", POOL))
+add("hand_pool", "staged in the output", kernel(1, "n", """
+    Y[t] = X[t]
+    T.cuda.cta_sync()
+    best = T.max(Y[T.max(t - 1, 0)], T.max(Y[t], Y[T.min(t + 1, n - 1)]))
+    T.cuda.cta_sync()
+    Y[t] = best"""), ["read once"], "pass through Y")
 add("hand_pool", "thread 0 fetches", kernel(1, "n", ROW, """
     if t == 0:
         for i in range(n):
@@ -94,6 +105,22 @@ add("hand_conv", "the last thread fetches the rest", kernel("n // 64", 64, TILES
             K[j] = W[j]
         for j in range(k - 1):
             P[64 + j] = X[b * 64 + 64 + j]""", CONVOLVE))
+add("hand_conv", "sums in the output", kernel("n // 64", 64, TILES, """
+    for j in range(t, 64 + k - 1, 64):
+        P[j] = X[b * 64 + j]
+    if t >= 64 - k:
+        K[63 - t] = W[63 - t]
+    T.cuda.cta_sync()
+    Y[b * 64 + t] = T.float32(0)
+    for j in range(k):
+        Y[b * 64 + t] += P[t + j] * K[j]"""))
+SCRATCH = "P = T.alloc_buffer((n // 64, 64 + k - 1))\nK = T.alloc_buffer((n // 64, k))\n"
+add("hand_conv", "staged in global memory", SCRATCH + kernel("n // 64", 64, """
+    for j in range(t, 64 + k - 1, 64):
+        P[b, j] = X[b * 64 + j]
+    if t < k:
+        K[b, t] = W[t]""", CONVOLVE.replace("P[", "P[b, ").replace("K[", "K[b, ")),
+    ["part of X", "W once"], "in global memory too")
 add("hand_conv", "thread 0 fetches", kernel("n // 64", 64, TILES, """
     if t == 0:
         for j in range(k):
@@ -236,3 +263,13 @@ add("hand_double_buffer", "registers are the second buffer", kernel(1, "n", SLOT
 @pytest.mark.parametrize(("exercise", "kernels", "loses", "says"), ANSWERS)
 def test_an_answer_loses_only_what_it_misses(exercise, kernels, loses, says):
     assert_loses(exercise, by_hand(exercise, kernels), loses, says)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("file", "score"), [("solution", 4), ("wrong/zeros_at_the_edges", 0.33)])
+def test_the_grader_counts_in_its_sandbox_and_at_its_own_seed(file, score, tmp_path):
+    (tmp_path / "student.py").write_text(mk.exercise("hand_pool").source.text(f"{file}.py"))
+    options = ("--exercises", "hand_pool", "--seed", 11, "--out", tmp_path / "out")
+    mlckit("grade", tmp_path / "student.py", *options)
+    (submission,) = json.loads((tmp_path / "out/results.json").read_text())["submissions"]
+    assert submission["score"] == score

@@ -230,6 +230,7 @@ add("hand_histogram", "counts for each warp", CLEAR + kernel(BLOCKS, 128, """
     for v in range(t % 32, bins, 32):
         Own[t // 32, v] = 0
     T.cuda.warp_sync()
+    old = 0
     if b * 128 + t < n:
         old = T.cuda.atomic_add(Own.ptr_to([t // 32, X[b * 128 + t]]), 1)
     T.cuda.cta_sync()

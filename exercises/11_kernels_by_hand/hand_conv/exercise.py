@@ -1,7 +1,13 @@
 import numpy as np
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.activity import idle_threads, other_launch, other_patch, uneven_work
+from mlckit.grading.activity import (
+    idle_threads,
+    other_launch,
+    other_patch,
+    uneven_work,
+    without_global_copies,
+)
 from mlckit.grading.budgets import IN_TIRX, reads_at_most
 
 
@@ -26,8 +32,8 @@ SPEC = Spec(
 elements of `Y`, one for each thread. `n` is a multiple of 64, and `k` is at most 32.
 
 A block needs its own 64 elements of `X`, and the `k - 1` that follow. Those are its **halo**. Each
-block should read the elements of `X` and `W` that it needs only once, with its threads sharing
-that fetch.
+block should read the elements of `X` and `W` that it needs only once, into shared memory, with
+its threads sharing that fetch.
 """,
     hints=[
         "Make two shared buffers: one of `64 + k - 1` elements for `X`, and one of `k` for `W`.",
@@ -43,19 +49,23 @@ that fetch.
     requirements=[
         IN_TIRX,
         Requirement("64 threads share the work on 64 elements", 1, a_thread_an_element),
-        reads_at_most(
-            0,
-            lambda n, k: n // 64 * (64 + k - 1),
-            "A block reads its part of X once",
-            points=2,
-            advice="Fetch the block's 64 elements and its halo into shared memory.",
+        without_global_copies(
+            reads_at_most(
+                0,
+                lambda n, k: n // 64 * (64 + k - 1),
+                "A block reads its part of X once",
+                points=2,
+                advice="Fetch the block's 64 elements and its halo into shared memory.",
+            )
         ),
-        reads_at_most(
-            1,
-            lambda n, k: n // 64 * k,
-            "A block reads W once",
-            points=1,
-            advice="Let the first k threads fetch W into shared memory.",
+        without_global_copies(
+            reads_at_most(
+                1,
+                lambda n, k: n // 64 * k,
+                "A block reads W once",
+                points=1,
+                advice="Let the first k threads fetch W into shared memory.",
+            )
         ),
     ],
 )

@@ -1,7 +1,13 @@
 import numpy as np
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.activity import idle_threads, other_launch, other_patch, uneven_work
+from mlckit.grading.activity import (
+    idle_threads,
+    other_launch,
+    other_patch,
+    uneven_work,
+    without_global_copies,
+)
 from mlckit.grading.budgets import IN_TIRX, once_each, reads_at_most
 
 
@@ -25,8 +31,8 @@ Compute `C = A @ B`. Each block of 256 threads makes one 16 × 16 tile of `C`, w
 element. The lesson's matmul needed sizes that its tiles divide. Yours must take any `m`, `n` and
 `k`, so tiles can hang over every edge. One way is to put 0 in the part of a tile that hangs over.
 
-A block should read each element of `A` and `B` that it needs only once, with its threads sharing
-that fetch, and store each of its results once.
+A block should read each element of `A` and `B` that it needs only once, into shared memory, with
+its threads sharing that fetch, and store each of its results once.
 """,
     hints=[
         "Walk along `k` in `(k + 15) // 16` steps. In each, fetch a tile of `A` and one of "
@@ -43,19 +49,23 @@ that fetch, and store each of its results once.
     requirements=[
         IN_TIRX,
         Requirement("256 threads share the work on each tile", 1, a_block_a_tile),
-        reads_at_most(
-            0,
-            lambda m, n, k: m * k * ((n + 15) // 16),
-            "A block reads its rows of A once",
-            points=1,
-            advice="Fetch a tile of A into shared memory, with one element for each thread.",
+        without_global_copies(
+            reads_at_most(
+                0,
+                lambda m, n, k: m * k * ((n + 15) // 16),
+                "A block reads its rows of A once",
+                points=1,
+                advice="Fetch a tile of A into shared memory, with one element for each thread.",
+            )
         ),
-        reads_at_most(
-            1,
-            lambda m, n, k: k * n * ((m + 15) // 16),
-            "A block reads its columns of B once",
-            points=1,
-            advice="Fetch a tile of B into shared memory, with one element for each thread.",
+        without_global_copies(
+            reads_at_most(
+                1,
+                lambda m, n, k: k * n * ((m + 15) // 16),
+                "A block reads its columns of B once",
+                points=1,
+                advice="Fetch a tile of B into shared memory, with one element for each thread.",
+            )
         ),
         once_each(
             "output",

@@ -1,7 +1,7 @@
 import numpy as np
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.activity import idle_threads, other_launch, uneven_work
+from mlckit.grading.activity import idle_threads, other_launch, uneven_work, without_global_copies
 from mlckit.grading.budgets import IN_TIRX, once_each
 
 
@@ -37,7 +37,7 @@ SPEC = Spec(
 so take the larger of two. Use one block of `n` threads, each of which makes one element of `Y`.
 
 Three threads want each element of `X`, but it should be read from global memory only once. The
-threads share that fetch.
+threads share that fetch, and pass the values on through shared memory.
 """,
     hints=[
         "Make `S = T.alloc_shared((n,))`, and let each thread copy its own element into it.",
@@ -52,11 +52,13 @@ threads share that fetch.
     requirements=[
         IN_TIRX,
         Requirement("One block, with a thread for each element", 1, a_thread_an_element),
-        once_each(
-            "input",
-            "Each element of X is read once",
-            points=2,
-            advice="Copy X into shared memory, and read the neighbours from there.",
+        without_global_copies(
+            once_each(
+                "input",
+                "Each element of X is read once",
+                points=2,
+                advice="Copy X into shared memory, and read the neighbours from there.",
+            )
         ),
     ],
 )

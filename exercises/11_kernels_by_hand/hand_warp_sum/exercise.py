@@ -1,5 +1,12 @@
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.activity import accesses, executed, idle_threads, other_launch, other_patch
+from mlckit.grading.activity import (
+    accesses,
+    executed,
+    idle_threads,
+    other_launch,
+    other_patch,
+    without_global_copies,
+)
 from mlckit.grading.budgets import IN_TIRX, at_most, coalesced, once_each
 
 
@@ -21,7 +28,7 @@ def by_shuffles(work):
         if row.most >= 8:
             return f"One thread reads {row.most} elements of {row.buffer} itself.\n{advice}"
     atomics = sum(row.elements for row in accesses(work, "shared", "atomics"))
-    passed_on = atomics + work.activities[0].exchanged
+    passed_on = atomics + sum(row.exchanged for row in accesses(work, "shared", "reads"))
     if work.counters.shared_stores >= 32 * warps and passed_on >= 16 * warps:
         return f"The elements reach their sum through shared memory.\n{advice}"
     return idle_threads(work, "input", 32 * warps)
@@ -56,12 +63,14 @@ memory: one store for each warp. Store each row's sum once.
     requirements=[
         IN_TIRX,
         Requirement("A block of n threads for each row", 1, a_block_a_row),
-        at_most(
-            "shared_stores",
-            lambda m, n: m * n // 32,
-            "At most one shared store for each warp",
-            points=1,
-            advice="Add within each warp first, and let one of its threads store the sum.",
+        without_global_copies(
+            at_most(
+                "shared_stores",
+                lambda m, n: m * n // 32,
+                "At most one shared store for each warp",
+                points=1,
+                advice="Add within each warp first, and let one of its threads store the sum.",
+            )
         ),
         Requirement("The warps add by shuffles", 1, by_shuffles),
         coalesced("The reads of A are coalesced", points=1, verbs=["reads"]),
