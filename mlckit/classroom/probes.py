@@ -107,7 +107,9 @@ def sandbox() -> str:
 
     if lacking := [name for name in PROTECTIONS if name not in protections()]:
         advice = "Only instructors need this. It takes Linux 5.13 with Landlock, and libseccomp2."
-        raise _Absent(f"grading here does not protect: {', '.join(lacking)}", advice)
+        raise _Absent(
+            f"grading needs --trust-submissions, and cannot protect: {', '.join(lacking)}", advice
+        )
     return "grading has every protection"
 
 

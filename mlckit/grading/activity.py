@@ -7,7 +7,7 @@ import math
 from dataclasses import replace
 
 from mlckit.grading.spec import Requirement, Work
-from mlckit.records.launches import Accesses
+from mlckit.records.launches import Accesses, Activity
 from mlckit.text import plural
 
 # A thread may do this many times the average work, and this much more, such as fetching a halo.
@@ -15,15 +15,21 @@ _UNEVEN_FACTOR = 4
 _UNEVEN_EXTRA = 16
 
 
+def _activities(work: Work) -> tuple[Activity, ...]:
+    if work.model:  # with no counts, a requirement must fail rather than find nothing wrong
+        raise LookupError("Activity is counted only for an answer that is one function.")
+    return work.activities
+
+
 def accesses(work: Work, space: str, verb: str) -> list[Accesses]:
     """For each launch and buffer, its "reads", "writes", "atomics" or asynchronous "copies"."""
-    rows = (row for activity in work.activities for row in activity.accesses)
+    rows = (row for activity in _activities(work) for row in activity.accesses)
     return [row for row in rows if (row.space, row.verb) == (space, verb)]
 
 
 def executed(work: Work, instruction: str, *, by_warps: bool = False) -> int:
     """How often an instruction ran, summed over threads or else over warps."""
-    counts = (each.by_warps if by_warps else each.by_threads for each in work.activities)
+    counts = (each.by_warps if by_warps else each.by_threads for each in _activities(work))
     return sum(count.get(instruction, 0) for count in counts)
 
 
@@ -70,7 +76,7 @@ def idle_threads(work: Work, role: str, threads: int) -> str | None:
 
 def uneven_work(work: Work) -> str | None:
     """Complain if a few threads do the arithmetic or the fetching, while the others wait."""
-    for launch, activity in zip(work.launches, work.activities, strict=True):
+    for launch, activity in zip(work.launches, _activities(work), strict=True):
         threads = math.prod(launch.grid + launch.block)
         average = activity.by_threads.get("arithmetic", 0) / threads
         if activity.steps > _UNEVEN_FACTOR * average + _UNEVEN_EXTRA:
@@ -90,7 +96,7 @@ def uneven_work(work: Work) -> str | None:
 
 def too_many_steps(work: Work, most: int, advice: str) -> str | None:
     """Complain if the critical path has more arithmetic instructions than that."""
-    if (steps := sum(activity.steps for activity in work.activities)) <= most:
+    if (steps := sum(activity.steps for activity in _activities(work))) <= most:
         return None
     return (
         f"The arithmetic takes {steps:,} steps, one after another; the goal is at most {most:,}.\n"

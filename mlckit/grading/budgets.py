@@ -162,7 +162,7 @@ def on_tensor_cores(multiply_adds: Callable[..., int], *, points: int) -> Requir
         if made < (needed := total // 16**3):
             return f"Tensor cores multiply {made:,} pairs of tiles, but the product has {needed:,}."
         # Each result has at least 16 terms, so this leaves room to scale it.
-        if (products := executed(work, "multiply")) > total // 16:
+        if not work.model and (products := executed(work, "multiply")) > total // 16:
             return f"Threads still multiply single elements, {products:,} times."
         return None
 

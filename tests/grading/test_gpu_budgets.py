@@ -1,11 +1,14 @@
 """The requirements on a GPU answer's counts, on kernels that are no exercise's answers."""
 
+from dataclasses import replace
+
 import pytest
 from by_hand import TILE, TREE, tirx
 from gpu_marks import kernel, program, work_of
 
 from mlckit.grading.activity import accesses, executed
 from mlckit.grading.budgets import BUSY_WARPS, WHOLE_WARPS, coalesced, conflict_free, side_by_side
+from mlckit.records.graph import Model
 
 COALESCED = coalesced("Coalesced", points=1)
 ALONG_ROWS = """
@@ -92,3 +95,11 @@ def test_idle_threads_do_not_make_a_busy_warp():
     for requirement in (BUSY_WARPS, side_by_side(points=1)):
         assert "idle" in requirement.test(alone)
         assert requirement.test(together) is None
+
+
+def test_a_model_has_no_activity_and_so_meets_no_requirement_on_it():
+    work = replace(
+        copy(kernel("m", 32, ALONG_ROWS.format(32)), 32), activities=(), model=Model({}, {})
+    )
+    with pytest.raises(LookupError):
+        COALESCED.test(work)

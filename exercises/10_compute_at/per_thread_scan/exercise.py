@@ -35,7 +35,7 @@ SPEC = Spec(
     order=1,
     title="A scan inside its consumer",
     statement="""
-`per_thread_scan(rows, columns)` returns a GPU program over `X[rows, columns]` and
+`per_thread_scan(rows, columns)` returns a scheduled program over `X[rows, columns]` and
 `Out[columns]`. It takes the running sum down each column of `X`, and `Out` is 17 times the last row
 of that. It is tried at 100 × 256, and at a width that no warp divides.
 
