@@ -108,7 +108,8 @@ def sandbox() -> str:
     if lacking := [name for name in PROTECTIONS if name not in protections()]:
         advice = "Only instructors need this. It takes Linux 5.13 with Landlock, and libseccomp2."
         raise _Absent(
-            f"grading needs --trust-submissions, and cannot protect: {', '.join(lacking)}", advice
+            f"grading here needs --trust-submissions, and does not protect: {', '.join(lacking)}",
+            advice,
         )
     return "grading has every protection"
 
