@@ -14,6 +14,7 @@ from mlckit.errors.explain import explain, reason
 from mlckit.files import how_to_install
 from mlckit.grading.catalogue import Answer, fingerprint
 from mlckit.grading.spec import Kind, Network
+from mlckit.grading.watched import Usage
 from mlckit.ir import models
 from mlckit.ir import program as programs
 from mlckit.records.findings import Finding
@@ -55,6 +56,7 @@ class MadeArrays:
     outputs: Sequence[Array]
     inputs: Sequence[Array]  # as the answer left them
     element_reads: int
+    array_operations: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -158,7 +160,7 @@ def _refuses(answer: Answer, arguments: Sequence[Any]) -> bool:
     """Whether the answer raises an error in its own words. One from inside TVM does not count."""
     try:
         answer(*arguments)
-    except (ValueError, AssertionError) as error:
+    except ValueError as error:
         return bool(str(error)) and explain(error) is None
     except Exception:
         return False
@@ -194,31 +196,10 @@ def _schedule(answer: Answer, request: Request) -> Reply:
     return _hand_over(sch, request)
 
 
-class _Counted(np.ndarray[Any, Any]):
-    """An input that counts the single elements read from it, or from its rows."""
-
-    reads: list[int] | None = None
-
-    def __getitem__(self, index: Any) -> Any:
-        item = super().__getitem__(index)
-        if isinstance(item, _Counted):
-            item.reads = self.reads
-        elif self.reads is not None:
-            self.reads[0] += 1
-        return item
-
-    def item(self, *index: Any) -> Any:
-        if self.reads is not None:
-            self.reads[0] += 1
-        return super().item(*index)
-
-
 def _numpy(answer: Answer, request: Request) -> Reply:
     """Call a NumPy answer, which either fills in its last parameters or returns its results."""
-    reads = [0]
-    inputs = [array.copy().view(_Counted) for array in request.inputs]
-    for array in inputs:
-        array.reads = reads
+    usage = Usage()
+    inputs = [usage.watch(array.copy()) for array in request.inputs]
     fills = len(inspect.signature(answer).parameters) == len(inputs) + len(request.outputs)
     outputs = [array.copy() for array in request.outputs] if fills else []
     result = _call(answer, *inputs, *outputs)
@@ -226,7 +207,7 @@ def _numpy(answer: Answer, request: Request) -> Reply:
         outputs = [np.asarray(part) for part in (result if isinstance(result, tuple) else [result])]
     if any(array.dtype.kind not in "iubf" for array in outputs):
         raise _BadAnswer(f"should return arrays of numbers, but returned {type(result).__name__}.")
-    return MadeArrays(outputs, list(map(np.asarray, inputs)), reads[0])
+    return MadeArrays(outputs, list(map(np.asarray, inputs)), usage.reads, tuple(usage.operations))
 
 
 _KINDS = {"program": _program, "schedule": _schedule, "numpy": _numpy, "module": _module}

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from mlckit.backends import limits
-from mlckit.checks.structure import structure_of
+from mlckit.checks.structure import LoweringRequest, lowered_form, structure_of
 from mlckit.grading.answers import MadeArrays, MadeProgram, Reply
 from mlckit.grading.cases import Question
 from mlckit.grading.spec import Work
 from mlckit.records.findings import Report
 from mlckit.records.nest import Axis, Nest
+from mlckit.records.stores import Lowered
 from mlckit.worker.client import Worker
 
 
@@ -19,12 +21,20 @@ def complaints(
     """For each requirement, None or what is missing. The answer's values must be right."""
     spec, work = question.source.spec, Work(question.case, Nest("main", ()))
     if isinstance(reply, MadeArrays):
-        work = replace(work, element_reads=reply.element_reads)
+        operations = reply.array_operations
+        work = replace(work, element_reads=reply.element_reads, array_operations=operations)
     elif isinstance(reply, MadeProgram):
         if not (model := structure_of(reply.saved, worker, limits.TIMEOUT_SECONDS)):
             yield from ["The program's structure could not be read."] * len(spec.requirements)
             return
-        work = replace(work, launches=report.launches, trace=reply.trace)
+
+        @cache
+        def lower(func: str) -> Lowered:
+            inputs = () if question.request.is_model else question.test_case.inputs
+            request = LoweringRequest(reply.saved, func, inputs)
+            return lowered_form(request, worker, limits.TIMEOUT_SECONDS)
+
+        work = replace(work, launches=report.launches, trace=reply.trace, lower=lower)
         if question.request.is_model:
             work = replace(work, model=model)
         else:

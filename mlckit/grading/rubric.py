@@ -20,7 +20,7 @@ _ONLY_HIDDEN = "This fault shows only in a hidden case."
 _TRY_OTHER_SIZES = "Try your answer at other sizes: some unequal, some odd, and some of 1."
 _AXES_TITLE = "Axes declared correctly"
 _NO_AXES = (
-    "The program declares no axes, so it could not be scheduled.\nThere are none around:  {}\n"
+    "A loop has no declared axis, so it could not be scheduled.\nIt is the loop around:  {}\n"
     'Put that line under with T.sblock("name"):, and index it by an axis for each loop, '
     "such as vi = T.axis.spatial(extent, i)."
 )

@@ -12,6 +12,7 @@ from mlckit.records.graph import Graph, Model
 from mlckit.records.launches import Counters, Launch
 from mlckit.records.nest import Nest
 from mlckit.records.params import Array
+from mlckit.records.stores import Lowered
 
 FORMAT = 1
 
@@ -30,6 +31,14 @@ class Work:
     launches: tuple[Launch, ...] = ()  # of a GPU answer, on the simulator
     model: Model | None = None  # of an answer that is a Relax model
     trace: tuple[str, ...] = ()  # a Schedule's instructions, such as "Split"
+    array_operations: tuple[str, ...] = ()  # that a NumPy answer applied to its arguments
+    lower: Callable[[str], Lowered] | None = None  # which takes time, so it waits to be asked
+
+    def lowered(self, func: str = "main") -> Lowered:
+        """The TensorIR function of that name, as TVM lowers it for the CPU."""
+        if self.lower is None or func not in self.nests:
+            raise LookupError(f"The answer has no TensorIR function {func}.")
+        return self.lower(func)
 
     @property
     def graph(self) -> Graph:

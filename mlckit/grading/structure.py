@@ -1,7 +1,6 @@
 """Questions that requirements ask of loops and graphs. They go by buffers and axes, never names."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 from mlckit.grading.spec import Requirement, Work
@@ -9,6 +8,7 @@ from mlckit.ir.nest import read_nest
 from mlckit.ir.program import Module
 from mlckit.records.graph import Graph, Value
 from mlckit.records.nest import Axis, Block, Buffer, Loop, Nest, Statement
+from mlckit.records.stores import Lowered, Operation, Store
 
 
 def buffer_named(nest: Nest, name: str) -> Buffer:
@@ -19,9 +19,7 @@ def copies_of(nest: Nest, buffer: str) -> set[str]:
     """A buffer, and the caches that are filled from it or from each other."""
     names = {buffer}
     for block in nest.innermost_blocks:
-        stores = [line for line in statements(nest, block) if " = " in line]
-        copies = len(stores) == 1 and re.fullmatch(r".* = [\w.]+\[[^]]*\]", stores[0])
-        if copies and {*block.reads} <= names:
+        if block.is_copy and {*block.reads} <= names:
             names |= {name for name in block.writes if writers(nest, name) == [block]}
     return names
 
@@ -99,6 +97,31 @@ def used_calls(graph: Graph) -> list[Value]:
 
 def extents(loops: list[Loop]) -> list[int | str]:
     return [loop.extent for loop in loops]
+
+
+def products(lowered: Lowered, first: int, second: int) -> list[Store]:
+    """The statements that multiply the inputs at those positions, once for each multiplication.
+
+    The values may have been copied, converted or scaled on their way there.
+    """
+
+    def is_product(operation: Operation) -> bool:
+        if operation.name not in ("Mul", "fma"):
+            return False
+        left, right = ({first, second} & {*inputs} for inputs in operation.operands[:2])
+        return bool(left and right) and left != right
+
+    return [store for store in lowered.stores for each in store.operations if is_product(each)]
+
+
+def mostly(stores: Sequence[Store], test: Callable[[Store], bool]) -> bool:
+    """Whether those that pass the test do most of the work. A ragged edge need not pass."""
+    return 2 * sum(s.runs for s in stores if test(s)) > sum(s.runs for s in stores)
+
+
+def operations(lowered: Lowered) -> set[str]:
+    """The name of each operation on floats. There are none if the function only copies."""
+    return {operation.name for store in lowered.stores for operation in store.operations}
 
 
 def _uses_te(work: Work) -> str | None:

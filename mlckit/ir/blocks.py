@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from tvm import s_tir, tirx
 
 from mlckit.ir.evaluate import evaluate
 from mlckit.ir.nest import AXIS_KINDS
-from mlckit.ir.nodes import Dependencies, Node, Path, constant, find, key, loads, loops_in, walk
+from mlckit.ir.nodes import Dependencies, Node, Path, constant, find, key, loads, loops_in, scalar_variables, walk
 from mlckit.ir.printer import Printer
 from mlckit.ir.program import Module
 
@@ -112,14 +113,22 @@ def comparisons_for_stores(module: Module) -> Iterator[tuple[str, str]]:
 
 
 def stores_without_axes(module: Module) -> Iterator[str]:
-    """The statements that write a parameter in a loop, with no declared axis around them."""
-    func, show = module["main"], Printer()
-    params = set(map(key, func.params))
-    for stmt, path in walk(func.body):
-        if isinstance(stmt, tirx.BufferStore) and key(stmt.buffer) in params and loops_in(path):
-            around = (outer.block for outer in path if isinstance(outer, s_tir.SBlockRealize))
-            if not any(block.iter_vars for block in around):
-                yield show.header(stmt)
+    """The statements that a loop repeats, with no block between the two to declare an axis."""
+    body, show = module["main"].body, Printer()
+    scalars = scalar_variables(body)
+    for stmt, path in walk(body):
+        if not isinstance(stmt, tirx.BufferStore):
+            continue
+        accumulates = any(read.source.same_as(stmt.buffer) for read in loads(stmt.value))
+        if key(stmt.buffer) in scalars and not accumulates:
+            continue  # `x = ...` only gives a value a name
+        inside = takewhile(lambda outer: not _declares_axes(outer), reversed(path))
+        if loops_in(tuple(inside)):
+            yield show.header(stmt)
+
+
+def _declares_axes(stmt: Node) -> bool:
+    return isinstance(stmt, s_tir.SBlockRealize) and bool(stmt.block.iter_vars)
 
 
 def hidden_reads(module: Module) -> Iterator[HiddenRead]:

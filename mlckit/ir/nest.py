@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
+import tvm
 from tvm import s_tir, tirx
 
 from mlckit.ir import nodes
@@ -35,6 +36,11 @@ def read_nest(module: Module, name: str) -> Nest:
 def loop_id(loop: Node) -> str:
     # A loop's variable is the same object for as long as a schedule keeps the loop.
     return f"loop {key(loop.loop_var)}"
+
+
+def _is_copy(block: Node) -> bool:
+    stores = find(block, tirx.BufferStore)
+    return len(stores) == 1 and isinstance(stores[0].value, tvm.ir.TensorLoad)
 
 
 class _Reader:
@@ -167,6 +173,7 @@ class _Reader:
             reads=tuple(self.print(region.source) for region in block.reads),
             writes=tuple(self.print(region.source) for region in block.writes),
             has_init=block.init is not None,
+            is_copy=_is_copy(block),
         )
         with self.print.scope():
             for axis, value in zip(block.iter_vars, realize.iter_values, strict=True):

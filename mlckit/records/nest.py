@@ -45,6 +45,7 @@ class Block(Row):
     reads: tuple[str, ...]
     writes: tuple[str, ...]
     has_init: bool
+    is_copy: bool = field(default=False, compare=False)  # it stores one element, just as it is read
 
 
 @dataclass(frozen=True, kw_only=True)
