@@ -130,3 +130,6 @@ def _uses_te(work: Work) -> str | None:
 
 
 TENSOR_EXPRESSION = Requirement("Built with Tensor Expression", 0, _uses_te)
+
+# For `forbids`. All of "tvm.topi" would be too much: `A[i] + B[i]` passes through it too.
+TOPI = tuple(f"tvm.topi.{part}" for part in ("nn", "broadcast", "transform", "reduction", "einsum"))

@@ -13,7 +13,18 @@ from tvm import s_tir, tirx
 
 from mlckit.ir.evaluate import evaluate
 from mlckit.ir.nest import AXIS_KINDS
-from mlckit.ir.nodes import Dependencies, Node, Path, constant, find, key, loads, loops_in, scalar_variables, walk
+from mlckit.ir.nodes import (
+    Dependencies,
+    Node,
+    Path,
+    constant,
+    find,
+    key,
+    loads,
+    loops_in,
+    scalar_variables,
+    walk,
+)
 from mlckit.ir.printer import Printer
 from mlckit.ir.program import Module
 

@@ -9,7 +9,7 @@ SPEC = Spec(
     title="Add two vectors in TVMScript",
     statement="""
 Write `vector_add(n)`, which returns a program that computes `C = A + B`. All three buffers hold `n`
-float32 numbers.
+float32 numbers. Write it in TVMScript, and not with Tensor Expression (`te`).
 
 It is tried at several sizes, so use `n` and not a fixed number.
 
@@ -25,4 +25,5 @@ Put each statement in a block, and declare its axes. That earns points of its ow
     reference=np.add,
     value_points=3,
     declaration_points=1,
+    forbids=["tvm.te.placeholder"],
 )

@@ -59,6 +59,8 @@ def relu_at_outer_j(work):
         return "Block C still has a loop nest of its own. It belongs under the outer part of j."
     if not outer_j or shared[-1] != outer_j[-1]:
         return f"Block C is computed at loop {shared[-1].name}, not at the outer part of j."
+    if any(loop in shared for loop in product_loops(work, K)):
+        return "Block C runs inside the loop over k, before its sums are finished."
     return None
 
 
@@ -76,7 +78,10 @@ def inner_k_unrolled(work):
 
 
 def init_split_off(work):
-    return "The init is still inside block Y." if reduction(work.nest).has_init else None
+    for block in work.nest.blocks:
+        if block.has_init:
+            return f"The init is still inside block {block.name}."
+    return None
 
 
 def init_vectorized(work):
@@ -105,7 +110,7 @@ SPEC = Spec(
 and `"C"`. Transform it in place, so that:
 
 - the batch loop is parallel;
-- `j` is split by 8, and `C` is computed at the outer part of `j`, and vectorized;
+- `j` is split by 8, and `C` is computed at the outer part of `j`, outside `k`, and vectorized;
 - `k` is split by 4, and its inner part is unrolled;
 - the init is split off, and vectorized.
 

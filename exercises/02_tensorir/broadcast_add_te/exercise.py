@@ -1,7 +1,7 @@
 import numpy as np
 
 from mlckit.grading import Spec
-from mlckit.grading.structure import TENSOR_EXPRESSION
+from mlckit.grading.structure import TENSOR_EXPRESSION, TOPI
 
 SPEC = Spec(
     format=1,
@@ -10,7 +10,8 @@ SPEC = Spec(
     title="Broadcast add, in Tensor Expression",
     statement="""
 Write `broadcast_add_te(m, n)`: the same computation as `broadcast_add`, built with `te.compute`.
-Return the tensors `[A, B, C]`.
+Return the tensors `[A, B, C]`. The ready operators of `topi` are not allowed, and `A + B` on
+whole tensors is one of them.
 """,
     hints=[
         "`te.compute` takes the output's shape, and a function that gives one of its elements.",
@@ -21,4 +22,5 @@ Return the tensors `[A, B, C]`.
     reference=np.add,
     value_points=3,
     requirements=[TENSOR_EXPRESSION],
+    forbids=TOPI,
 )

@@ -1,7 +1,7 @@
 import numpy as np
 
 from mlckit.grading import Spec
-from mlckit.grading.structure import TENSOR_EXPRESSION
+from mlckit.grading.structure import TENSOR_EXPRESSION, TOPI
 
 
 def reference(a, w):
@@ -16,7 +16,7 @@ SPEC = Spec(
     title="Convolution, in Tensor Expression",
     statement="""
 Write `conv2d_te(n, ci, h, w, co, k)`: the same computation as `conv2d`, built with `te.compute`.
-Return the tensors `[A, W, C]`.
+Return the tensors `[A, W, C]`. The ready operators of `topi` are not allowed.
 """,
     hints=[
         "Each index that is summed over needs a `te.reduce_axis`. There are three.",
@@ -32,4 +32,5 @@ Return the tensors `[A, W, C]`.
     reference=reference,
     value_points=4,
     requirements=[TENSOR_EXPRESSION],
+    forbids=TOPI,
 )

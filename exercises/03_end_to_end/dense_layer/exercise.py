@@ -1,15 +1,16 @@
 import numpy as np
 
 from mlckit.grading import Requirement, Spec
+from mlckit.grading.structure import operations, products, used_calls
 
 
 def calls_both(work):
-    if [(call.kind, call.op) for call in work.graph.calls] != [
-        ("kernel", "linear"),
-        ("kernel", "relu"),
-    ]:
-        return "main should call the TensorIR functions linear and then relu, and nothing else."
-    return None
+    calls = used_calls(work.graph)
+    if [call.kind for call in calls] == ["kernel", "kernel"]:
+        linear, relu = (work.lowered(call.op) for call in calls)
+        if products(linear, 0, 1) and "Max" in operations(relu) - operations(linear):
+            return None
+    return "The result should come from the two TensorIR functions, linear and then relu, alone."
 
 
 def in_dataflow(work):

@@ -46,6 +46,17 @@ def tiles_as_drawn(work):
     return None
 
 
+def tiles_in_order(work):
+    nest, product = work.nest, reduction(work.nest)
+    rows, columns, steps = (nest.loops_of(axis) for axis in nest.axes(product))
+    inside = inside_the_sum(work)
+    outside = [loop for loop in (*rows, *columns, *steps) if loop not in inside]
+    order = [loop for loop in dict.fromkeys(outside) if loop.extent != 1]
+    if order != sorted(order, key=lambda loop: loop.depth):
+        return "The loops around the tile should be i_0, j_0 and k, in that order."
+    return None
+
+
 def vectorized(work):
     inside = inside_the_sum(work)
     if not inside or inside[-1].kind != "vectorized":
@@ -96,7 +107,8 @@ It is tried with several sizes and seeds, and each sample has to be right.
     reference=lambda a, b: np.maximum(a @ b, 0),
     requirements=[
         Requirement("Two tilings are sampled", 0, samples),
-        Requirement("The tile is the sampled one", 4, tiles_as_drawn),
+        Requirement("The tile is the sampled one", 3, tiles_as_drawn),
+        Requirement("The outer loops are in order", 1, tiles_in_order),
         Requirement("C follows each tile", 2, relu_follows_each_tile),
         Requirement("The inner loop is vectorized", 1, vectorized),
     ],

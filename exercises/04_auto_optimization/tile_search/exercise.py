@@ -74,8 +74,8 @@ are enough to meet every tile.
         "Keep the samples that fit, and take `min` by `(rows + columns) / (rows * columns)`.",
     ],
     cases=[
-        {"m": 8, "n": 8, "k": 4, "registers": 33},
-        {"m": 15, "n": 14, "k": 3, "registers": 32},
+        {"m": 6, "n": 8, "k": 4, "registers": 26},  # 2 × 8 is the largest, and 3 × 4 the cheapest
+        {"m": 15, "n": 14, "k": 3, "registers": 31},  # the cheapest needs every register
     ],
     inputs=lambda m, n, k, registers: [(m, k), (k, n)],
     reference=np.matmul,

@@ -3,9 +3,10 @@ import math
 from tvm import te
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.structure import buffer_named, finished_loops, reduction, statements
+from mlckit.grading.structure import buffer_named, finished_loops, products, reduction
 
 TILE = (2, 4, 8)
+UNIT_LOOPS = [(2, "serial"), (4, "serial"), (8, "unrolled")]  # of the starter's implementation
 
 
 def start(m, n, k):
@@ -42,15 +43,17 @@ def one_tile_at_a_time(work):
 
 
 def tensorized(work):
-    nest, product = work.nest, reduction(work.nest)
+    nest = work.nest
     if "Tensorize" not in work.trace:
-        advice = "\nFirst split the init off, with decompose_reduction."
-        has_init = any(block.has_init for block in nest.blocks)
-        return "The schedule does not call tensorize yet." + advice * has_init
-    # An intrinsic's parameters are views, and its block's axes count tiles.
+        complaint = "The schedule does not call tensorize yet."
+        if any(block.has_init for block in nest.blocks):
+            return f"{complaint}\nFirst split the init off, with decompose_reduction."
+        return complaint
+    # The unit's loops run inside one block, whose axes count tiles.
     tiles = [work.case[size] // side for size, side in zip("mnk", TILE, strict=True)]
-    viewed = any("view of" in line for line in statements(nest, product))
-    if not viewed or [axis.extent for axis in nest.axes(product)] != tiles:
+    product = products(work.lowered(), 0, 1)[0]
+    loops = [(loop.extent, loop.kind) for loop in product.loops[-3:]]
+    if loops != UNIT_LOOPS or [axis.extent for axis in nest.axes(reduction(nest))] != tiles:
         return 'Something is tensorized, but the product does not run on "dot_unit".'
     return None
 

@@ -5,6 +5,8 @@ GRAPHS = {
     "one pair": [("add", 0, 1), ("nn.relu", 2), ("multiply", 3, 0)],
     "two pairs": [("add", 0, 1), ("nn.relu", 2), ("add", 3, 0), ("nn.relu", 4), ("nn.relu", 5)],
     "a shared sum": [("add", 0, 1), ("nn.relu", 2), ("multiply", 3, 2)],
+    "a step between": [("add", 0, 1), ("multiply", 0, 1), ("nn.relu", 2), ("subtract", 4, 3)],
+    "an earlier user": [("add", 0, 1), ("multiply", 2, 1), ("nn.relu", 2), ("subtract", 4, 3)],
 }
 
 
@@ -43,6 +45,8 @@ the two become one call to a new Relax function, with the attribute `"Primitive"
 
 If anything else uses the sum, leave the pair alone. Fusing it would compute the sum twice.
 
+Write the pass yourself: TVM's `FuseOps` and `FuseOpsByPattern` are not allowed.
+
 It is also tried on graphs that you have not seen.
 """,
     hints=[
@@ -56,4 +60,5 @@ It is also tried on graphs that you have not seen.
     start=lambda graph: sketch(graph).module(),
     reference=lambda x, y, *, case: sketch(**case)(x, y),
     requirements=[Requirement("Exactly the right pairs are fused", 8, fused_exactly)],
+    forbids=["tvm.relax.transform.FuseOps", "tvm.relax.transform.FuseOpsByPattern"],
 )

@@ -7,6 +7,7 @@ from mlckit.grading.structure import used_calls
 GRAPHS = {
     "a chain": [("multiply", 0, 1), ("subtract", 2, 0), ("nn.relu", 3)],
     "with a matmul": [("matmul", 0, 1), ("add", 2, 1), ("tanh", 3)],
+    "with a transpose": [("permute_dims", 0, None), ("subtract", 1, 2), ("subtract", 3, 0)],
     "nothing to lower": [("matmul", 0, 1), ("tanh", 2)],
 }
 ELEMENTWISE = ["add", "subtract", "multiply", "nn.relu"]
@@ -21,13 +22,17 @@ def sketch(graph):
 
 
 def lowered_exactly(work):
-    others = Counter(name for name, *_ in sketch(**work.case).steps if name not in ELEMENTWISE)
+    steps = sketch(**work.case).steps
+    others = Counter(name for name, *_ in steps if name not in ELEMENTWISE)
     left = Counter(call.op for call in work.graph.calls if call.kind != "kernel")
     for name in left - others:
         used = any(call.op == name for call in used_calls(work.graph) if call.kind != "kernel")
         return f"{name} is not lowered yet." if used else f"An unused {name} is still in main."
     for name in others - left:
         return f"{name} should stay a Relax operator."
+    if len(work.graph.calls) != len(steps):
+        found = len(work.graph.calls)
+        return f"main had {len(steps)} calls, and now has {found}. Replace each by one call."
     return None
 
 
@@ -40,6 +45,8 @@ SPEC = Spec(
 `lower_elementwise(mod)` returns the model with each `add`, `subtract`, `multiply` and `nn.relu`
 replaced by a call to a TensorIR function. Leave every other operator as it is, for a later pass.
 
+Write the pass yourself: TVM's `LegalizeOps` is not allowed.
+
 It is also tried on graphs that you have not seen.
 """,
     hints=[
@@ -51,4 +58,5 @@ It is also tried on graphs that you have not seen.
     start=lambda graph: sketch(graph).module(),
     reference=lambda x, y, *, case: sketch(**case)(x, y),
     requirements=[Requirement("Exactly those four are lowered", 6, lowered_exactly)],
+    forbids=["tvm.relax.transform.LegalizeOps"],
 )

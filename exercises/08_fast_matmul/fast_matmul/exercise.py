@@ -1,112 +1,107 @@
 import math
-import re
-from itertools import chain
 
 import numpy as np
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.structure import reduction, shared_loops, statements, writers
-from mlckit.ir.records import Axis
+from mlckit.grading.structure import mostly, products
 
+A, B = 0, 1  # positions among the parameters
 MAX_TILE = 512  # values: 32 registers of 16 lanes, the most that a CPU has
 WIDE = 256  # columns; a narrower case is only for its values
 
 
-def product_loops(work):
-    """The loops around the multiply-add, outermost first. Loops of one turn do not count."""
-    return [loop for loop in work.nest.loops_around(reduction(work.nest)) if loop.extent != 1]
+def multiply_adds(work):
+    """The statements that multiply. A ragged edge may have one of its own."""
+    return products(work.lowered(), A, B)
 
 
-def loops_by_axis(work, kind):
-    """For each of the multiply-add's axes of that kind, the loops that drive it."""
-    axes = work.nest.axes(reduction(work.nest))
-    loops = product_loops(work)
-    return [[loop for loop in loops if loop.id in axis.loops] for axis in axes if axis.kind == kind]
+def operand(store, position):
+    """The multiply-add's read of A or of B, or of a copy."""
+    return next(load for load in store.loads if load.inputs == (position,))
 
 
-def vector_loops(work):
-    return [loop for loop in product_loops(work) if loop.kind == "vectorized"]
+def steps(store):
+    """The depths of the loops that keep adding into the same sums."""
+    return [depth for depth, stride in enumerate(store.target.strides) if stride == 0]
+
+
+def sums_inside(store, depth):
+    """The depths of the loops inside that one which move from one sum to another."""
+    return [n for n in range(depth + 1, len(store.loops)) if store.target.strides[n] != 0]
+
+
+def has_vector_loop(store):
+    return store.on_vectors or any(loop.kind == "vectorized" for loop in store.loops)
 
 
 def vectorized(work):
-    return None if vector_loops(work) else "No loop around the multiply-add is vectorized yet."
+    if not mostly(multiply_adds(work), has_vector_loop):
+        return "No loop around the multiply-add is vectorized yet."
+    return None
+
+
+def has_tile(store):
+    in_a, in_b = operand(store, A).strides, operand(store, B).strides
+    for depth in steps(store):
+        tile = sums_inside(store, depth)
+        has_rows = any(in_a[n] != 0 for n in tile)
+        has_columns = any(in_b[n] != 0 for n in tile)
+        if has_rows and has_columns and math.prod(store.loops[n].extent for n in tile) <= MAX_TILE:
+            return True
+    return False
 
 
 def tiled(work):
-    for step in chain(*loops_by_axis(work, "reduce")):
-        sides = [
-            math.prod(loop.extent for loop in loops if step.id in loop.around)
-            for loops in loops_by_axis(work, "spatial")
-        ]
-        if sum(side > 1 for side in sides) >= 2 and math.prod(sides) <= MAX_TILE:
-            return None
-    return (
-        f"There is no tile of up to {MAX_TILE} sums inside the loop over k.\n"
-        "Split i and j, and move the inner part of each inside k."
-    )
+    if not mostly(multiply_adds(work), has_tile):
+        return (
+            f"There is no tile of up to {MAX_TILE} sums inside the loop over k.\n"
+            "Split i and j, and move the inner part of each inside k."
+        )
+    return None
 
 
 def packed(work):
-    nest, block = work.nest, reduction(work.nest)
-    a, b = (buffer.name for buffer in nest.buffers if buffer.role == "input")
-    if b in block.reads:
-        return f"The multiply-add reads straight from {b}. Copy it into panels first."
-    steps = [loop for loop in chain(*loops_by_axis(work, "reduce")) if loop.kind == "serial"]
-    step = max(steps, key=lambda loop: loop.depth, default=None)
-    for buffer in nest.buffers:
-        copies = writers(nest, buffer.name)
-        of_a = any(comes_from(nest, copy, a) for copy in copies)
-        if buffer.role != "scratch" or buffer.name not in {*block.reads} - {*block.writes} or of_a:
-            continue
-        shared = [loop for copy in copies for loop in shared_loops(nest, copy, block)]
-        if step in shared:
-            return f"{b} is copied again at each step of k. Pack a whole panel, outside the tiles."
-        by_panel = any((buffer.name, len(buffer.shape) - 1) in loop.indexes for loop in shared)
-        if by_panel or len(buffer.shape) == 1 or buffer.shape[-1] < work.case["n"]:
-            return None
-    return (
-        f"The copy of {b} has the same long rows as {b}.\n"
-        "Make it a panel at a time with compute_at, or change its layout."
-    )
-
-
-def comes_from(nest, block, buffer):
-    earlier = nest.blocks[: nest.blocks.index(block)]
-    feeding = (other for other in earlier if set(other.writes) & set(block.reads))
-    return buffer in block.reads or any(comes_from(nest, other, buffer) for other in feeding)
+    """In a panel, a tile's columns lie side by side, and the rows lie closer together than B's."""
+    store = max(multiply_adds(work), key=lambda store: store.runs)
+    panel = operand(store, B)
+    if not panel.is_scratch:
+        return f"The multiply-add reads straight from {panel.buffer}. Copy it into panels first."
+    k = steps(store)[-1]
+    if panel.strides[k] == 0:  # it holds one row, which may come from a panel
+        copy = next(s for s in work.lowered().stores if s.loads and s.target.buffer == panel.buffer)
+        store, panel = copy, operand(copy, B)
+        if not panel.is_scratch or panel.strides[k] == 0:
+            return "B is copied again at each step of k. Pack a whole panel, outside the tiles."
+    if abs(panel.strides[k] or 0) >= work.case["n"]:
+        return (
+            "The copy of B has the same long rows as B.\n"
+            "Make it a panel at a time with compute_at, or change its layout."
+        )
+    columns = [panel.strides[n] for n in sums_inside(store, k) if panel.strides[n] != 0]
+    if columns and 1 not in columns:
+        return "In the copy of B, a tile's columns do not lie side by side. Make j its last axis."
+    return None
 
 
 def parallel(work):
-    if not any(loop.kind == "parallel" for loop in product_loops(work)):
+    if not mostly(multiply_adds(work), lambda store: store.in_parallel):
         return "No loop around the multiply-add is parallel yet."
     return None
 
 
 def unguarded(work):
-    if not vector_loops(work):
+    if vectorized(work):
         return "There are no vectors yet, so there is nothing to keep whole at the edges."
-    block = reduction(work.nest)
-    tests = [line for line in statements(work.nest, block) if line.startswith(("where ", "if "))]
-    guard = re.findall(r"\w+", " ".join(tests))
-    for loop in vector_loops(work):
-        driven = [axis.name for axis in work.nest.axes(block) if loop.id in axis.loops]
-        if any(name in guard for name in (loop.name, *driven)):
-            return (
-                f"At {work.case['m']} × {work.case['n']}, a guard tests each lane of {loop.name}, "
-                "so TVM makes it a plain loop again.\nPad that axis to whole tiles."
-            )
+    if not mostly(multiply_adds(work), lambda store: store.on_vectors):
+        return (
+            f"At {work.case['m']} × {work.case['n']}, TVM makes the vectorized loop a plain loop "
+            "again, as it does when a guard tests each lane.\nPad that axis to whole tiles."
+        )
     return None
 
 
 def when_wide(title, test):
-    def in_a_wide_case(work):
-        if work.case["n"] < WIDE:
-            return None
-        if not any(isinstance(row, Axis) and row.kind == "reduce" for row in work.nest.rows):
-            return f'"{title}" cannot be seen: the multiply-add needs a block with a reduce axis.'
-        return test(work)
-
-    return Requirement(title, 1, in_a_wide_case)
+    return Requirement(title, 1, lambda work: None if work.case["n"] < WIDE else test(work))
 
 
 SPEC = Spec(
@@ -115,18 +110,19 @@ SPEC = Spec(
     order=1,
     title="A matmul as fast as NumPy's",
     statement="""
-`fast_matmul(m, n, k)` returns a Schedule over `A[m, k]`, `B[k, n]` and `C[m, n]`, with `C = A @ B`.
-Use TensorIR and schedule primitives only: the grader refuses `mk.recipes`. It must be right at
-every size from 1 up, and wherever `n` is at least 256:
+`fast_matmul(m, n, k)` returns a Schedule, or a program, over `A[m, k]`, `B[k, n]` and `C[m, n]`,
+with `C = A @ B`. Schedule it yourself: `mk.recipes`, DLight and MetaSchedule are not allowed. It
+must be right at every size from 1 up, and wherever `n` is at least 256:
 
 - the multiply-add is vectorized;
 - a tile of rows and columns, of at most 512 sums, sits inside the loop over `k`;
-- it reads `B` from packed panels;
+- it reads `B` from packed panels: copies of a few columns, whose short rows lie one after another;
 - a loop around it is parallel;
 - no guard stands on its vector lanes, even where the tile does not divide `n`.
 
-Each of these earns a point. Once the values are right, the check also times your schedule beside
-`np.matmul`. That ratio is for you to raise, and never changes your score.
+Each of these earns a point, and so does having a block's axis for each loop. Once the values are
+right, the check also times your schedule beside `np.matmul`. That ratio is for you to raise, and
+never changes your score.
 """,
     hints=[
         "Split `i` by 4 and `j` by `2 * cpu.lanes`. Reorder to panel, strip, `k`, row, column. "
@@ -158,5 +154,6 @@ Each of these earns a point. Once the values are right, the check also times you
         when_wide("Whole vectors at a ragged edge", unguarded),
     ],
     allows=["mk.ops"],
+    forbids=["tvm.s_tir.dlight", "tvm.s_tir.meta_schedule"],
     timed={"m": 600, "n": 1000, "k": 500},
 )

@@ -15,10 +15,10 @@ SPEC = Spec(
     statement="""
 Write `pool_operator(n, c, h, w, size)`, which returns a program over the NCHW image `A[n, c, h, w]`
 and `P[n, c, h / size, w / size]`. Each element of `P` is the mean of one `size × size` square of
-`A`. The squares do not overlap. Use `te.compute`, or find the compute in TOPI.
+`A`. The squares do not overlap. You may use `te.compute`, or find the compute in TOPI.
 
 The operator must never drop a pixel in silence. If `size` is less than 1, or does not divide both
-`h` and `w`, raise a `ValueError` that gives the sizes at fault.
+`h` and `w`, raise a `ValueError` with a message of your own. A good one gives the sizes.
 """,
     hints=[
         "Test the requirements before anything else, and `size < 1` before you divide by `size`.",

@@ -1,16 +1,25 @@
 import numpy as np
 
 from mlckit.grading import Requirement, Spec
+from mlckit.grading.structure import products
+
+Q, K = 0, 1  # positions among the parameters
+LONG = 3001  # keys, in the case with two heads
 
 
 def inputs(tokens, heads, kv_heads, dim, *, rng):
     n = tokens if heads == kv_heads else tokens + 2 * heads + 1
+    if heads == 2:
+        n = max(n, LONG)
     q = rng.standard_normal((tokens, heads, dim), "float32")
     k, v = rng.standard_normal((2, n, kv_heads, dim), "float32")
     # All of a head's scores are near 100, or near -120, where a plain exp fails.
     k[:, :, 0], q[:, :, 0] = 10, np.resize([0, 10, -12], heads) * dim**0.5
     # In some heads, every third key scores far below the others.
     k[:, :, 1], q[:, 1::3, 1] = np.resize([-4, 0, 0], (n, 1)), 100 * dim**0.5
+    # In the long cache, one key scores so far above the others that exp fails in float64 too.
+    if n == LONG:
+        k[n // 2, :, 1] = 10
     return [q, k, v]
 
 
@@ -23,10 +32,34 @@ def reference(q, k, v):
     return np.einsum("htj,jhd->thd", e / e.sum(axis=2, keepdims=True), v)
 
 
+def any_length(work):
+    keys = work.nest.buffers[K]
+    if isinstance(keys.shape[0], int):
+        return f"{keys.name} is declared with {keys.shape[0]} keys. Make that size symbolic."
+    return None
+
+
 def keeps_no_scores(work):
-    for buffer in work.nest.buffers:
-        if buffer.role == "scratch" and any(isinstance(size, str) for size in buffer.shape):
-            return f"{buffer.name} grows with the keys. Use each score as soon as it is known."
+    advice = "Use each score as soon as it is known."
+    for buffer in work.lowered().scratch:
+        if buffer.grows:
+            return f"{buffer.name} grows with the keys. {advice}"
+        if work.case["heads"] == 2 and buffer.size >= LONG:  # less room than this has overflowed
+            return f"{buffer.name} has room for a score for each of {LONG:,} keys. {advice}"
+    return None
+
+
+def one_pass(work):
+    case = work.case
+    if case["heads"] != 2:  # in a short cache, most of a tile of keys may be masked
+        return None
+    multiplied = sum(store.runs for store in products(work.lowered(), Q, K))
+    passes = multiplied / (case["tokens"] * case["heads"] * LONG * case["dim"])
+    if passes >= 1.9:
+        return (
+            f"Each score is computed about {passes:.0f} times.\n"
+            "Compute it once, and rescale both sums whenever the largest score rises."
+        )
     return None
 
 
@@ -40,9 +73,12 @@ Write `flash_attention(tokens, heads, kv_heads, dim)`. It is `decode_attention` 
 `tokens` of the `n` tokens at once, so `Q` and `O` are `[tokens, heads, dim]`. A token sees its own
 key and the earlier ones. Query `t` is token number `n - tokens + t`.
 
-Keep no buffer that grows with `n`. Go through the keys once, with the largest score so far, the sum
-of the exponentials so far, and the weighted sum of the values so far. The starter has a place for
-each, and one for the score of the key at hand.
+`n` is symbolic, and has no upper limit. Keep no buffer that grows with `n`, or that has a place for
+every key. Go through the keys once, with the largest score so far, the sum of the exponentials so
+far, and the weighted sum of the values so far. The starter has a place for each, and one for the
+score of the key at hand.
+
+Write it yourself: the ready kernels of `topi.nn`, `relax.frontend.nn` and the kit are not allowed.
 """,
     hints=[
         "Query `t` sees `n - tokens + t + 1` keys. A loop of that length needs no mask.",
@@ -53,9 +89,15 @@ each, and one for the score of the key at hand.
     cases=[
         {"tokens": 4, "heads": 6, "kv_heads": 2, "dim": 16},
         {"tokens": 7, "heads": 3, "kv_heads": 3, "dim": 6},
+        {"tokens": 2, "heads": 2, "kv_heads": 1, "dim": 4},
     ],
     inputs=inputs,
     reference=reference,
-    value_points=4,
-    requirements=[Requirement("No buffer grows with the keys", 3, keeps_no_scores)],
+    value_points=3,
+    requirements=[
+        Requirement("The number of keys is symbolic", 0, any_length),
+        Requirement("No buffer grows with the keys", 2, keeps_no_scores),
+        Requirement("One pass over the keys", 2, one_pass),
+    ],
+    forbids=["tvm.topi.nn", "tvm.relax.frontend.nn", "mlckit.library.llm"],
 )

@@ -24,6 +24,8 @@ Write `rope(tokens, heads, dim)`, which returns a program over `X[tokens, heads,
 
 In each head, element `i` of the first half and element `i` of the second half are a point `(a, b)`.
 Turn it through the angle whose cosine is `Cos[t, i]`. It becomes `(a cos − b sin, b cos + a sin)`.
+
+Write it yourself: the ready kernels of `topi.nn`, `relax.frontend.nn` and the kit are not allowed.
 """,
     hints=[
         "With `half = dim // 2`, element `d` uses angle `d % half`, and its pair is `half` away.",
@@ -34,4 +36,5 @@ Turn it through the angle whose cosine is `Cos[t, i]`. It becomes `(a cos − b 
     inputs=inputs,
     reference=reference,
     value_points=4,
+    forbids=["tvm.topi.nn", "tvm.relax.frontend.nn", "mlckit.library.llm"],
 )

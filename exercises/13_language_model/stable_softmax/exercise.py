@@ -4,9 +4,10 @@ from mlckit.grading import Spec
 
 
 def inputs(rows, columns, *, rng):
-    shifts = np.resize([500, -500, 0], (rows, 1))  # exp overflows in one row, and is 0 in the next
+    # Even in float64, exp overflows in one row, and is 0 in the next.
+    shifts = np.resize([1000, -1000, 0], (rows, 1))
     x = 3 * rng.standard_normal((rows, columns)) + shifts
-    x[2::3, ::3] -= 400  # so that a row's first, least or mean is no safe stand-in for its largest
+    x[2::3, ::3] -= 3000  # so that a row's first, least or mean is no stand-in for its largest
     return [x.astype("float32")]
 
 
@@ -24,8 +25,10 @@ SPEC = Spec(
 Write `stable_softmax(rows, columns)`, which returns a program over `X[rows, columns]` and
 `Y[rows, columns]`. Each row of `Y` is `exp` of that row of `X`, divided by its sum.
 
-Some rows are near 500, some are near −500, and some have values that are hundreds apart. In
+Some rows are near 1000, some are near −1000, and some have values that are thousands apart. In
 float32, `exp` is infinite above 89, and 0 below −104.
+
+Write it yourself: the ready kernels of `topi.nn`, `relax.frontend.nn` and the kit are not allowed.
 """,
     hints=[
         "Taking the same number from a whole row does not change its softmax. Which is safe?",
@@ -36,4 +39,5 @@ float32, `exp` is infinite above 89, and 0 below −104.
     inputs=inputs,
     reference=reference,
     value_points=4,
+    forbids=["tvm.topi.nn", "tvm.relax.frontend.nn", "mlckit.library.llm"],
 )

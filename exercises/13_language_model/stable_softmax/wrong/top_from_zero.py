@@ -1,4 +1,4 @@
-# The largest is never below 0, so a row near -500 gives 0 / 0.
+# The largest is never below 0, so a row near -1000 gives 0 / 0.
 # Expected: wrong-result
 from tvm import te
 
