@@ -260,7 +260,7 @@ def fused_without_the_attribute(mod):
     return tvm.IRModule({name: f.without_attr("Primitive") for name, f in mod.functions_items()})
 
 
-@answer("lower_elementwise")
+@answer("lower_elementwise", ["values", "hidden"], "may not use tvm.relax.transform.LegalizeOps")
 def lowered_by_tvm(mod):
     keep = {f"relax.{name}": lambda builder, call: call for name in ("matmul", "tanh")}
     return relax.transform.LegalizeOps(keep)(mod)

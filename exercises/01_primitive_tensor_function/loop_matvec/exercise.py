@@ -25,7 +25,8 @@ Write `loop_matvec(a, x, out)`, which fills `out` with `a @ x`. The shapes are `
 `out[m]`.
 
 Use the low-level style of the lesson: explicit loops, one number at a time, and no array
-operations such as `@`, `np.dot` or `np.sum`. As in a compiled kernel, `out` arrives holding garbage.
+operations such as `@`, `np.dot` or `np.sum`. As in a compiled kernel, `out` arrives holding
+garbage.
 """,
     hints=[
         "`out[i]` is the sum, over `j`, of `a[i, j] * x[j]`. That takes two loops.",

@@ -98,8 +98,9 @@ It is tried with several sizes and seeds, and each sample has to be right.
         "A tile is finished when its loop over `k` ends. The loop just outside that is `j_0`.",
         '`sch.reverse_compute_at("C", j_0)`, and then `sch.vectorize(j_1)`.',
     ],
+    # At these seeds, a limit of half or twice the right one draws another tile in some case.
     cases=[
-        {"m": 16, "n": 64, "k": 8, "seed": 314159265},
+        {"m": 16, "n": 64, "k": 8, "seed": 1009353913},
         {"m": 24, "n": 48, "k": 5, "seed": 271828182},
         {"m": 18, "n": 60, "k": 7, "seed": 1414213562},
     ],

@@ -31,13 +31,11 @@ def any_length(work):
     keys = work.nest.buffers[1]
     if isinstance(keys.shape[0], int):
         return f"{keys.name} is declared with {keys.shape[0]} keys. Make that size symbolic."
-    if work.case["heads"] == 2:  # less room than this has overflowed by now
-        for buffer in work.lowered().scratch:
-            if buffer.size >= LONG and not buffer.grows:
-                return (
-                    f"{buffer.name} has a fixed room of {buffer.size:,} elements, "
-                    "but the cache may grow longer than that."
-                )
+    for buffer in (each for each in work.nest.buffers if each.role == "scratch"):
+        is_fixed = all(isinstance(size, int) for size in buffer.shape)
+        # A smaller buffer of all the scores overflows in the long case.
+        if work.case["heads"] == 2 and is_fixed and np.prod(buffer.shape) >= LONG:
+            return f"{buffer.name} has a fixed shape, {buffer.shape}, which the cache may outgrow."
     return None
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.structure import products
+from mlckit.grading.structure import products, writers
 
 Q, K = 0, 1  # positions among the parameters
 LONG = 3001  # keys, in the case with two heads
@@ -41,10 +41,14 @@ def any_length(work):
 
 def keeps_no_scores(work):
     advice = "Use each score as soon as it is known."
-    for buffer in work.lowered().scratch:
-        if buffer.grows:
+    growing = {buffer.name for buffer in work.lowered().scratch if buffer.grows}
+    for buffer in (each for each in work.nest.buffers if each.role == "scratch"):
+        is_symbolic = any(isinstance(size, str) for size in buffer.shape)
+        # Only lowering shows how much of a block's buffer is left after compute_at.
+        if buffer.name in growing or (is_symbolic and not writers(work.nest, buffer.name)):
             return f"{buffer.name} grows with the keys. {advice}"
-        if work.case["heads"] == 2 and buffer.size >= LONG:  # less room than this has overflowed
+        # A smaller buffer of all the scores overflows in the long case.
+        if work.case["heads"] == 2 and not is_symbolic and np.prod(buffer.shape) >= LONG:
             return f"{buffer.name} has room for a score for each of {LONG:,} keys. {advice}"
     return None
 
