@@ -139,7 +139,9 @@ def stores_without_axes(module: Module) -> Iterator[str]:
 
 
 def _declares_axes(stmt: Node) -> bool:
-    return isinstance(stmt, s_tir.SBlockRealize) and bool(stmt.block.iter_vars)
+    """Whether this is a block with axes. An opaque one tells a schedule nothing."""
+    axes = stmt.block.iter_vars if isinstance(stmt, s_tir.SBlockRealize) else ()
+    return len(axes) > 0 and all(axis.iter_type in AXIS_KINDS for axis in axes)
 
 
 def hidden_reads(module: Module) -> Iterator[HiddenRead]:

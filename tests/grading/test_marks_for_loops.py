@@ -65,6 +65,18 @@ def the_loop_inside_the_block(n):
     return main
 
 
+@answer("vector_add", ["Axes"], "T.axis.spatial")
+def an_opaque_axis(n):
+    @T.prim_func(s_tir=True)
+    def main(A: T.Buffer((n,)), B: T.Buffer((n,)), C: T.Buffer((n,))):
+        for i in range(n):
+            with T.sblock("C"):
+                vi = T.axis.opaque(n, i)
+                C[vi] = A[vi] + B[vi]
+
+    return main
+
+
 @answer("vector_add", ["values"], "may not use tvm.te")
 def not_in_tvmscript(n):
     A, B = te.placeholder((n,)), te.placeholder((n,))
@@ -284,58 +296,6 @@ def on_a_unit(sch, how):
     sch.parallel(j_0)
     sch.decompose_reduction("C", k_0)
     sch.tensorize(i_1, unit)
-
-
-@answer("fast_matmul", how="packed beforehand")
-@answer("fast_matmul", how="a row in registers")
-@answer("fast_matmul", ["packed"], "same long rows", how="only reshaped")
-@answer("fast_matmul", ["packed"], "side by side", how="transposed")
-@answer("fast_matmul", ["Whole vectors"], "plain loop", how="a choice in each lane")
-def panels(m, n, k, how):
-    A, B, r = te.placeholder((m, k)), te.placeholder((k, n)), te.reduce_axis((0, k))
-    count = (n + 15) // 16
-    order = {"only reshaped": (1, 0, 2), "transposed": (0, 2, 1)}.get(how, (0, 1, 2))
-
-    def laid_out(*at):
-        return tuple(at[axis] for axis in order)
-
-    def copied(*at):
-        p, step, c = laid_out(*at)  # each order is its own inverse
-        return te.if_then_else(16 * p + c < n, B[step, 16 * p + c], 0.0)
-
-    def element(p, i, c):
-        term = A[i, r] * P[laid_out(p, r, c)]
-        guarded = te.if_then_else(16 * p + c < n, term, 0.0)
-        return te.sum(guarded if how == "a choice in each lane" else term, r)
-
-    P = te.compute(laid_out(count, k, 16), copied, "P")
-    sums = te.compute((count, m, 16), element, "sums")
-    sch = mk.schedule([A, B, te.compute((m, n), lambda i, j: sums[j // 16, i, j % 16])])
-    panel, i, column, step = sch.get_loops("sums")
-    _, row = sch.split(i, [None, 4])
-    sch.reorder(step, row, column)
-    if how == "a row in registers":
-        sch.compute_at(sch.cache_read("sums", 1, "local"), step)
-    sch.parallel(panel)
-    sch.vectorize(column)
-    return sch
-
-
-@answer("fast_matmul", ["packed"], "copied again", at="each step")
-@answer("fast_matmul", at="each panel")
-def the_edge_apart(m, n, k, at):
-    A, B, Y, _ = matmul_relu(m, n, k)
-    sch = mk.schedule([A, B, Y])
-    if n < 256:
-        return sch
-    strip, panel, row, column = tile(sch, "Y", 4, 16)
-    step = sch.get_loops("Y")[-1]
-    sch.reorder(panel, strip, step, row, column)
-    sch.compute_at(sch.cache_read("Y", 1, "global"), step if at == "each step" else panel)
-    sch.vectorize(column)
-    sch.parallel(panel)
-    sch.annotate(panel, "pragma_loop_partition_hint", 1)
-    return sch
 
 
 @answer("fused_dense_operator", how="sums in a cache")

@@ -20,6 +20,8 @@ def split_by_16(work):
         return "The loop is not split yet."
     if loops(work)[-1].extent != 16:
         return f"The inner loop has {loops(work)[-1].extent} iterations, but should have 16."
+    if loops(work)[-1].depth < loops(work)[0].depth:
+        return "The part with 16 iterations should be inside the other."
     return None
 
 

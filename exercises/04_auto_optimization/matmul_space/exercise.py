@@ -67,7 +67,8 @@ def vectorized(work):
 
 
 def relu_follows_each_tile(work):
-    product, relu = reduction(work.nest), writers(work.nest, "C")[-1]
+    output = next(buffer for buffer in work.nest.buffers if buffer.role == "output")
+    product, relu = reduction(work.nest), writers(work.nest, output.name)[-1]
     own = [loop.extent for loop in work.nest.loops_around(relu) if loop.id not in product.around]
     if not set(relu.around) & set(product.around) or np.prod(own) != np.prod(tile_of(work)):
         return "Block C should be computed for one tile at a time, at the outer part of j."

@@ -20,9 +20,15 @@ def operand(store, position):
     return next(load for load in store.loads if load.inputs == (position,))
 
 
-def steps(store):
-    """The depths of the loops that keep adding into the same sums."""
-    return [depth for depth, stride in enumerate(store.target.strides) if stride == 0]
+def steps(work, store):
+    """The depths of the loops over k, innermost first. They keep adding into the same sums."""
+    found, covered = [], 1
+    for depth in reversed(range(len(store.loops))):
+        # Further out, a loop may only be using the same scratch buffer for its next tile.
+        if store.target.strides[depth] == 0 and covered < work.case["k"]:
+            found.append(depth)
+            covered *= store.loops[depth].extent
+    return found
 
 
 def sums_inside(store, depth):
@@ -40,9 +46,9 @@ def vectorized(work):
     return None
 
 
-def has_tile(store):
+def has_tile(work, store):
     in_a, in_b = operand(store, A).strides, operand(store, B).strides
-    for depth in steps(store):
+    for depth in steps(work, store):
         tile = sums_inside(store, depth)
         has_rows = any(in_a[n] != 0 for n in tile)
         has_columns = any(in_b[n] != 0 for n in tile)
@@ -52,7 +58,7 @@ def has_tile(store):
 
 
 def tiled(work):
-    if not mostly(multiply_adds(work), has_tile):
+    if not mostly(multiply_adds(work), lambda store: has_tile(work, store)):
         return (
             f"There is no tile of up to {MAX_TILE} sums inside the loop over k.\n"
             "Split i and j, and move the inner part of each inside k."
@@ -66,7 +72,7 @@ def packed(work):
     panel = operand(store, B)
     if not panel.is_scratch:
         return f"The multiply-add reads straight from {panel.buffer}. Copy it into panels first."
-    k = steps(store)[-1]
+    k = steps(work, store)[0]
     if panel.strides[k] == 0:  # it holds one row, which may come from a panel
         copy = next(s for s in work.lowered().stores if s.loads and s.target.buffer == panel.buffer)
         store, panel = copy, operand(copy, B)

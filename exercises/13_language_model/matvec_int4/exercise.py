@@ -38,7 +38,7 @@ Write it yourself: the ready kernels of `topi.nn`, `relax.frontend.nn` and the k
         "Take 8 from each half after you have split the byte, and not before.",
         "Sum over the bytes `p`, with two products a step. Their scale is `S[b, p // 16, c]`.",
     ],
-    cases=[{"n": 32, "k": 64}, {"n": 48, "k": 160}],
+    cases=[{"n": 144, "k": 64}, {"n": 48, "k": 160}],
     inputs=inputs,
     reference=reference,
     value_points=3,

@@ -38,7 +38,8 @@ def never_stored(work):
 
 def threads_and_vectors(work):
     stores = products(work.lowered(), X, W)
-    if not mostly(stores, lambda store: store.in_parallel):
+    has_many_tiles = work.case["n"] > 128  # a thread may take several tiles at once
+    if has_many_tiles and not mostly(stores, lambda store: store.in_parallel):
         return "The products of X and the weights are in no parallel loop of 2 or more iterations."
     if mostly(stores, lambda store: store.on_vectors):
         return None
@@ -75,7 +76,7 @@ Write it yourself: the ready kernels of `topi.nn`, `relax.frontend.nn` and the k
         "In `mk.schedule([X, W, S, Y])`, reorder the loops of the sum to `b, j, c`. "
         "Make `b` parallel, and vectorize `c`.",
     ],
-    cases=[{"n": 32, "k": 64}, {"n": 48, "k": 160}],
+    cases=[{"n": 144, "k": 64}, {"n": 48, "k": 160}],
     inputs=inputs,
     reference=reference,
     value_points=3,

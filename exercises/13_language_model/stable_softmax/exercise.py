@@ -8,6 +8,8 @@ def inputs(rows, columns, *, rng):
     shifts = np.resize([1000, -1000, 0], (rows, 1))
     x = 3 * rng.standard_normal((rows, columns)) + shifts
     x[2::3, ::3] -= 3000  # so that a row's first, least or mean is no stand-in for its largest
+    for row in range(3, rows):  # nor is any other one column
+        x[row, row % columns] += 3000
     return [x.astype("float32")]
 
 

@@ -1,5 +1,6 @@
 # TVM's own pass lowers the others too.
-# Expected: requirement
+# Expected: error
+# Says: may not use
 from tvm import relax
 
 
