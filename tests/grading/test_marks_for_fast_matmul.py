@@ -111,6 +111,6 @@ def test_an_answer_loses_only_what_it_misses(entry):
 @pytest.mark.slow
 @pytest.mark.parametrize(("lanes", "registers", "threads"), [(4, 16, 1), (4, 32, 8), (16, 32, 64)])
 def test_the_solution_passes_on_other_processors(monkeypatch, lanes, registers, threads):
-    cpu = replace(mk.processor(), lanes=lanes, registers=registers, threads=threads)
+    cpu = replace(mk.processor(), vector_bytes=4 * lanes, registers=registers, threads=threads)
     monkeypatch.setattr(mk, "processor", lambda: cpu)
     check_marks("fast_matmul", mk.exercise("fast_matmul").solution, (), "")

@@ -264,7 +264,7 @@ def a_block_for_each_row_too(sch):
     sch.blockize(i_1)
 
 
-@answer("blockize_tiles", ["4 × 8 × 2"], "covers 1 × 8 × 2")
+@answer("blockize_tiles", ["4 × 8 × 2"], "8 × 2, but should cover")
 def a_row_of_the_tile(sch):
     _, _, k_0, _, j_1, _ = tile(sch, "C", 4, 8, 2)
     sch.decompose_reduction(sch.blockize(j_1), k_0)
