@@ -11,6 +11,7 @@ from helpers import kinds, load_file
 
 import mlckit as mk
 from mlckit.grading import Work
+from mlckit.ir.stores import read_lowered
 from mlckit.records.findings import KINDS
 
 ROOT = Path(__file__).parents[1]
@@ -73,7 +74,7 @@ def test_the_example_exercise_loads(tmp_path):
 
 
 def test_the_example_requirement(tmp_path):
-    (example,) = blocks((ROOT / "docs/requirements.md").read_text("utf-8"), "python")
+    example, _ = blocks((ROOT / "docs/requirements.md").read_text("utf-8"), "python")
     test = run(example, tmp_path).ROWS.test
 
     def complaint(*factors):
@@ -84,6 +85,20 @@ def test_the_example_requirement(tmp_path):
 
     assert complaint(4, 2) is None
     assert "not split" in complaint() and "has 4 iterations" in complaint(2, 4)
+
+
+def test_the_example_requirement_on_lowered_code(tmp_path):
+    _, example = blocks((ROOT / "docs/requirements.md").read_text("utf-8"), "python")
+    test = run(example, tmp_path).on_vectors
+
+    def complaint(lanes):
+        sch = mk.schedule(programs.matmul(8, 8, 8))
+        sch.vectorize(sch.split(sch.get_loops("C")[1], [None, lanes])[1])
+        nest = mk.show(sch).nests[0]
+        return test(Work({}, nest, lower=lambda _: read_lowered(sch.mod, ())))
+
+    assert complaint(4) is None
+    assert "not computed on vectors" in complaint(3)  # which needs a guard on each lane
 
 
 def test_a_findings_message_joins_its_fields():
