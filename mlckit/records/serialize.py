@@ -60,6 +60,15 @@ STORED.register_unstructure_hook(
 )
 
 
+def _stored_row(row: Row) -> list[Any]:
+    fields = STORED.unstructure_attrs_asdict(row)
+    fields.pop("is_copy", None)  # only a requirement reads it, and never from a stored nest
+    return [type(row).__name__, fields]
+
+
+STORED.register_unstructure_hook(Row, _stored_row)
+
+
 @STORED.register_structure_hook
 def _stored_finding(data: Any, _: object) -> Finding:
     picture = data["map"] and STORED.structure(data["map"], ElementMap)

@@ -193,7 +193,7 @@ def test_the_solutions_write_the_same_text(folder):
 @pytest.mark.parametrize(
     ("exercise", "file", "message"),
     [
-        ("matvec_int4", "wrong/nibbles_swapped.py", "Your matvec_int4 fails at n=32, k=64"),
+        ("matvec_int4", "wrong/nibbles_swapped.py", "Your matvec_int4 fails at n=144, k=64"),
         ("rope", "starter.py", "Not started yet"),
     ],
 )
