@@ -20,6 +20,7 @@ def inputs(tokens, heads, kv_heads, dim, *, rng):
     # In the long cache, one key scores so far above the others that exp fails in float64 too.
     if n == LONG:
         k[n // 2, :, 1] = 10
+        v[-1] *= n  # so that one key among so many still shows if it is masked
     return [q, k, v]
 
 
