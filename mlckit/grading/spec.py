@@ -10,7 +10,7 @@ from mlckit.checks.tolerance import Tolerance
 from mlckit.ir.program import Program
 from mlckit.library import READY_MADE
 from mlckit.records.graph import Graph, Model
-from mlckit.records.launches import Counters, Launch
+from mlckit.records.launches import Activity, Counters, Launch
 from mlckit.records.nest import Nest
 from mlckit.records.params import Array
 from mlckit.records.stores import Lowered
@@ -32,6 +32,7 @@ class Work:
     launches: tuple[Launch, ...] = ()  # of a GPU answer, on the simulator
     model: Model | None = None  # of an answer that is a Relax model
     trace: tuple[str, ...] = ()  # a Schedule's instructions, such as "Split"
+    activities: tuple[Activity, ...] = ()  # of a GPU function, one for each launch
     array_operations: tuple[str, ...] = ()  # that a NumPy answer applied to its arguments
     lower: Callable[[str], Lowered] | None = None  # which takes time, so it waits to be asked
 
