@@ -2,6 +2,11 @@ from mlckit.grading import Requirement, Spec
 
 
 def reads_single_elements(work):
+    if work.array_operations:
+        return (
+            f"np.{work.array_operations[0]} does the looping here.\n"
+            "Write out the loops, and read one number at a time, as in a[i, j]."
+        )
     if work.element_reads < work.case["m"] * work.case["n"]:
         return (
             "The inputs are not read element by element.\n"
@@ -20,7 +25,8 @@ Write `loop_matvec(a, x, out)`, which fills `out` with `a @ x`. The shapes are `
 `out[m]`.
 
 Use the low-level style of the lesson: explicit loops, one number at a time, and no array
-operations. As in a compiled kernel, `out` arrives holding garbage.
+operations such as `@`, `np.dot` or `np.sum`. As in a compiled kernel, `out` arrives holding
+garbage.
 """,
     hints=[
         "`out[i]` is the sum, over `j`, of `a[i, j] * x[j]`. That takes two loops.",
@@ -32,4 +38,5 @@ operations. As in a compiled kernel, `out` arrives holding garbage.
     reference=lambda a, x: a @ x,
     value_points=6,
     requirements=[Requirement("One element at a time", 0, reads_single_elements)],
+    forbids=["numpy.sum", "numpy.dot", "numpy.einsum"],
 )

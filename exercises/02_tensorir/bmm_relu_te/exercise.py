@@ -1,7 +1,7 @@
 import numpy as np
 
 from mlckit.grading import Spec
-from mlckit.grading.structure import TENSOR_EXPRESSION
+from mlckit.grading.structure import TENSOR_EXPRESSION, TOPI
 
 SPEC = Spec(
     format=1,
@@ -10,7 +10,7 @@ SPEC = Spec(
     title="Batched matmul with ReLU, in Tensor Expression",
     statement="""
 Write `bmm_relu_te(b, m, n, k)`: the same computation as `bmm_relu`, built with `te.compute`.
-Return the tensors `[A, B, C]`.
+Return the tensors `[A, B, C]`. The ready operators of `topi` are not allowed.
 """,
     hints=[
         "A `te.sum` must be the whole body of its `te.compute`, so you need two stages.",
@@ -25,4 +25,5 @@ Return the tensors `[A, B, C]`.
     reference=lambda a, b: np.maximum(a @ b, 0),
     value_points=3,
     requirements=[TENSOR_EXPRESSION],
+    forbids=TOPI,
 )

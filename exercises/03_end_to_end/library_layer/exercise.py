@@ -1,14 +1,18 @@
 import numpy as np
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.structure import used_calls
+from mlckit.grading.structure import products, used_calls
 
 
 def mixes(work):
-    calls = [(call.kind, call.op) for call in used_calls(work.graph)]
-    if ("library", "numpy.matmul") not in calls:
+    calls = [call for call in used_calls(work.graph) if call.op not in ("reshape", "permute_dims")]
+    library = [call for call in calls if call.kind == "library"]
+    kernels = [work.lowered(call.op) for call in calls if call.kind == "kernel"]
+    if not library or any(products(kernel, 0, 1) for kernel in kernels):
         return 'The product should come from the library function "numpy.matmul".'
-    return None if ("kernel", "relu") in calls else "The ReLU should be the module's own function."
+    if others := [call.op for call in calls if call.kind not in ("library", "kernel")]:
+        return f"{others[0]} is neither the library's function nor the module's own relu."
+    return None if kernels else "The ReLU should be the module's own function."
 
 
 SPEC = Spec(

@@ -1,6 +1,6 @@
 import numpy as np
 
-from mlckit.grading import Spec
+from mlckit.grading import Requirement, Spec
 
 
 def reference(x, filters, bias, weights):
@@ -11,6 +11,13 @@ def reference(x, filters, bias, weights):
     return pooled.reshape(n, -1) @ weights
 
 
+def only_operators(work):
+    calls = [call for graph in work.model.graphs.values() for call in graph.calls]
+    if kernels := [call.op for call in calls if call.kind == "kernel"]:
+        return f"{kernels[0]} is a TensorIR function. Use Relax's own operators."
+    return None
+
+
 SPEC = Spec(
     format=1,
     kind="program",
@@ -19,7 +26,7 @@ SPEC = Spec(
     title="A small CNN",
     statement="""
 `small_cnn()` returns a model for 3 grey images of 10 × 6 pixels. Write its `main` with Relax's own
-operators:
+operators, and no TensorIR function:
 
 1. convolve `x` with the 4 `filters` of 3 × 3 (`R.nn.conv2d`);
 2. add to each channel its own `bias`, and apply a ReLU;
@@ -38,4 +45,5 @@ each call.
     inputs=lambda: [(3, 1, 10, 6), (4, 1, 3, 3), (4,), (32, 10)],
     reference=reference,
     value_points=8,
+    requirements=[Requirement("Relax's own operators", 0, only_operators)],
 )

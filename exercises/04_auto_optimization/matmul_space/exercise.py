@@ -46,6 +46,17 @@ def tiles_as_drawn(work):
     return None
 
 
+def tiles_in_order(work):
+    nest, product = work.nest, reduction(work.nest)
+    rows, columns, steps = (nest.loops_of(axis) for axis in nest.axes(product))
+    inside = inside_the_sum(work)
+    outside = [loop for loop in (*rows, *columns, *steps) if loop not in inside]
+    order = [loop for loop in dict.fromkeys(outside) if loop.extent != 1]
+    if order != sorted(order, key=lambda loop: loop.depth):
+        return "The loops around the tile should be i_0, j_0 and k, in that order."
+    return None
+
+
 def vectorized(work):
     inside = inside_the_sum(work)
     if not inside or inside[-1].kind != "vectorized":
@@ -56,7 +67,8 @@ def vectorized(work):
 
 
 def relu_follows_each_tile(work):
-    product, relu = reduction(work.nest), writers(work.nest, "C")[-1]
+    output = next(buffer for buffer in work.nest.buffers if buffer.role == "output")
+    product, relu = reduction(work.nest), writers(work.nest, output.name)[-1]
     own = [loop.extent for loop in work.nest.loops_around(relu) if loop.id not in product.around]
     if not set(relu.around) & set(product.around) or np.prod(own) != np.prod(tile_of(work)):
         return "Block C should be computed for one tile at a time, at the outer part of j."
@@ -87,8 +99,9 @@ It is tried with several sizes and seeds, and each sample has to be right.
         "A tile is finished when its loop over `k` ends. The loop just outside that is `j_0`.",
         '`sch.reverse_compute_at("C", j_0)`, and then `sch.vectorize(j_1)`.',
     ],
+    # At these seeds, a limit of half or twice the right one draws another tile in some case.
     cases=[
-        {"m": 16, "n": 64, "k": 8, "seed": 314159265},
+        {"m": 16, "n": 64, "k": 8, "seed": 1009353913},
         {"m": 24, "n": 48, "k": 5, "seed": 271828182},
         {"m": 18, "n": 60, "k": 7, "seed": 1414213562},
     ],
@@ -96,7 +109,8 @@ It is tried with several sizes and seeds, and each sample has to be right.
     reference=lambda a, b: np.maximum(a @ b, 0),
     requirements=[
         Requirement("Two tilings are sampled", 0, samples),
-        Requirement("The tile is the sampled one", 4, tiles_as_drawn),
+        Requirement("The tile is the sampled one", 3, tiles_as_drawn),
+        Requirement("The outer loops are in order", 1, tiles_in_order),
         Requirement("C follows each tile", 2, relu_follows_each_tile),
         Requirement("The inner loop is vectorized", 1, vectorized),
     ],

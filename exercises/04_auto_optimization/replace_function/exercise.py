@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import tvm
 from tvm import relax, te
 
@@ -39,29 +41,35 @@ def costliest(work):
     return LAYERS[sizes.index(max(sizes))]
 
 
+def layer(work, name):
+    """The function that main now calls in that one's place, whatever it is called."""
+    return replace(work.nests[work.graph.ops[LAYERS.index(name)]], name=name)
+
+
 def is_tuned(nest):
-    """Whether it has the tile that pretend_to_tune gives."""
-    tile = [(loop.extent, loop.kind) for loop in nest.loops_around(reduction(nest))[-2:]]
-    return tile == [(4, "serial"), (8, "vectorized")]
+    """Whether it has the tile that pretend_to_tune gives, with its init split off."""
+    product = reduction(nest)
+    tile = [(loop.extent, loop.kind) for loop in nest.loops_around(product)[-2:]]
+    return tile == [(4, "serial"), (8, "vectorized")] and not product.has_init
 
 
 def same_graph(work):
-    called = [call.op for call in work.graph.calls]
-    if called != list(LAYERS):
-        return f"main should still call {', '.join(LAYERS)}, but calls {', '.join(called)}."
+    if [call.kind for call in work.graph.calls] != ["kernel"] * len(LAYERS):
+        called = ", ".join(work.graph.ops)
+        return f"main should still call {', '.join(LAYERS)}, but calls {called}."
     return None
 
 
 def costliest_is_tuned(work):
     name = costliest(work)
-    if not is_tuned(work.nests[name]):
+    if not is_tuned(layer(work, name)):
         return f"Function {name} does the most arithmetic, but it is not the tuned version."
     return None
 
 
 def only_that_one(work):
     original = start(**work.case)
-    changed = [name for name in LAYERS if not unchanged(work.nests[name], original)]
+    changed = [name for name in LAYERS if not unchanged(layer(work, name), original)]
     if others := [name for name in changed if name != costliest(work)]:
         return f"Function {others[0]} should be left as it was."
     return None if changed else costliest_is_tuned(work)  # doing nothing earns nothing
@@ -86,7 +94,8 @@ It takes one function, and returns a Schedule. The model's sizes differ from cas
         'A Schedule made from a single function keeps it as `sch.mod["main"]`, whatever its name.',
         '`result = mod.clone()`, then `result[name] = pretend_to_tune(mod[name]).mod["main"]`.',
     ],
-    cases=[{"widths": (48, 16, 8, 8)}, {"widths": (8, 16, 40, 8)}, {"widths": (4, 8, 16, 32)}],
+    # Neither the largest input nor the largest output marks the costliest in all of these.
+    cases=[{"widths": (64, 8, 16, 8)}, {"widths": (8, 16, 40, 8)}, {"widths": (80, 8, 24, 32)}],
     start=start,
     reference=lambda x, w0, w1, w2: x @ w0 @ w1 @ w2,
     requirements=[

@@ -38,10 +38,23 @@ def all_kernels(work):
     return f"{left[0]} is not a TensorIR function yet." if left else None
 
 
+def from_the_images(work, names):
+    return any(value.kind == "input" for value in needed_for(work.graph, names))
+
+
+def works_on_weights_alone(work, call):
+    """Whether a function, such as a fused one, fills a buffer from its constants and no more."""
+    weights = {n for n, name in enumerate(call.inputs) if not from_the_images(work, [name])}
+    sources = (store.target.inputs for store in work.lowered(call.op).stores)
+    return any(inputs and weights.issuperset(inputs) for inputs in sources)
+
+
 def weights_folded(work):
     for call in work.graph.calls:
-        if all(value.kind != "input" for value in needed_for(work.graph, call.inputs)):
+        if not from_the_images(work, call.inputs):
             return f"{call.op} takes only constants, so it could be computed once, beforehand."
+        if call.kind == "kernel" and works_on_weights_alone(work, call):
+            return f"Part of {call.op} reads only constants. Fold them before you fuse."
     return None
 
 
@@ -53,7 +66,7 @@ SPEC = Spec(
     title="Import a CNN",
     statement="""
 `import_cnn(model, shape)` is given a PyTorch CNN and the shape of its input. Return it as a Relax
-model that is ready to run, using TVM's own importer:
+model that is ready to run. This time you may use TVM's own importer. In the result:
 
 - the images are its only input;
 - every call in `main` goes to a TensorIR function;

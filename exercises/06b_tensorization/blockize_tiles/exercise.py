@@ -31,11 +31,17 @@ def has_tile_block(work):
     return None
 
 
+def counts_tiles(work, block):
+    """Whether a block has an instance for each tile. There may be more blocks inside it."""
+    tiles = [work.case[size] // side for size, side in zip("mnk", TILE, strict=True)]
+    return [axis.extent for axis in work.nest.axes(block)] == tiles
+
+
 def tile_size(work):
     if complaint := has_tile_block(work):
         return complaint
     sizes = tuple(axis.extent for axis in work.nest.axes(reduction(work.nest)))
-    if sizes != TILE:
+    if sizes != TILE and not any(counts_tiles(work, block) for block in work.nest.blocks):
         found, wanted = (" × ".join(map(str, tile)) for tile in (sizes, TILE))
         return f"One instance of the new block covers {found}, but should cover {wanted}."
     return None

@@ -11,6 +11,12 @@ GRAPHS = {
         ("permute_dims", 4, (2, 0, 1)),
         ("add", 5, 1),
     ],
+    "a pair with a step between": [
+        ("permute_dims", 0, (1, 0, 2)),
+        ("permute_dims", 1, (0, 2, 1)),
+        ("permute_dims", 2, (1, 0, 2)),
+        ("subtract", 4, 3),
+    ],
     "no pair": [("permute_dims", 0, (1, 2, 0)), ("permute_dims", 2, (1, 2, 0)), ("add", 3, 1)],
 }
 
@@ -41,6 +47,8 @@ def left_over(steps):
 
 
 def pairs_gone(work):
+    if others := [call.op for call in work.graph.calls if call.kind != "operator"]:
+        return f"main calls {others[0]}. What is not removed should stay a Relax operator."
     found, wanted = work.graph.ops.count("permute_dims"), left_over(sketch(**work.case).steps)
     if found != wanted:
         return f'Transposes left in "{work.case["graph"]}": {found}, but it should be {wanted}.'

@@ -9,6 +9,10 @@ def store(nest):
     return writers(nest, output.name)[-1]
 
 
+def is_a_schedule(work):
+    return None if work.trace else "Return the Schedule, with your steps applied to it."
+
+
 def one_scratch_buffer(work):
     scratch = [buffer.name for buffer in work.nest.buffers if buffer.role == "scratch"]
     if len(scratch) > 1:
@@ -52,10 +56,11 @@ SPEC = Spec(
     order=2,
     title="A fused operator and its schedule",
     statement="""
-Write `fused_dense_operator(m, n, k)`. Compose `max(X @ W.T + Bias, 0)` from TOPI's operators, over
-`X[m, k]`, `W[n, k]`, `Bias[n]` and the output `[m, n]`. Return a **schedule** of it in which:
+Write `fused_dense_operator(m, n, k)`. It computes `max(X @ W.T + Bias, 0)`, over `X[m, k]`,
+`W[n, k]`, `Bias[n]` and the output `[m, n]`. TOPI has an operator for each of the three steps.
+Return a **schedule** in which:
 
-- there is only one scratch buffer, for the sums;
+- there is at most one scratch buffer, for the sums;
 - each row is finished, bias and ReLU included, before the next is begun;
 - one parallel loop holds all of that work.
 
@@ -71,6 +76,7 @@ Write `fused_dense_operator(m, n, k)`. Compose `max(X @ W.T + Bias, 0)` from TOP
     reference=lambda x, w, bias: np.maximum(x @ w.T + bias, 0),
     value_points=2,
     requirements=[
+        Requirement("It is a schedule", 0, is_a_schedule),
         Requirement("One scratch buffer", 2, one_scratch_buffer),
         Requirement("Each row is finished before the next", 2, finishes_each_row),
         Requirement("One parallel loop holds all the work", 1, parallel_rows),

@@ -4,6 +4,7 @@ import numpy as np
 from tvm import relax
 
 from mlckit.grading import Requirement, Spec
+from mlckit.grading.structure import reduction
 
 
 def start(m, widths):
@@ -32,8 +33,17 @@ def wanted(m, n):
 
 
 def found(nest):
-    kinds = {loop.kind for loop in nest.loops.values()}
-    return "vectors" if "vectorized" in kinds else "rows" if "parallel" in kinds else "plain loops"
+    """Which of the three has the loops that are around this product."""
+    product = reduction(nest)
+    marked = [loop for loop in nest.loops_around(product) if loop.kind != "serial"]
+    rows, columns = (nest.loops_of(axis) for axis in nest.axes(product)[:2])
+    if not marked:
+        return "plain loops"
+    if marked == rows and rows[0].kind == "parallel":
+        return "rows"
+    if marked == columns[-1:] and (marked[0].kind, marked[0].extent) == ("vectorized", 8):
+        return "vectors"
+    return "a schedule that is not the starter's"
 
 
 def gets(implementation, title):

@@ -23,6 +23,8 @@ Write `rms_norm(tokens, width, eps)`, which returns a program over `X[tokens, wi
 and `Y[tokens, width]`. It divides each row by its root mean square, and then scales each column:
 
 $$Y_{ti} = \frac{X_{ti}}{\sqrt{\operatorname{mean}_k(X_{tk}^2) + \epsilon}} \, G_i$$
+
+Write it yourself: the ready kernels of `topi.nn`, `relax.frontend.nn` and the kit are not allowed.
 """,
     hints=[
         "Use two stages: the sum of the squares of each row, and then `Y`.",
@@ -33,4 +35,5 @@ $$Y_{ti} = \frac{X_{ti}}{\sqrt{\operatorname{mean}_k(X_{tk}^2) + \epsilon}} \, G
     inputs=inputs,
     reference=reference,
     value_points=4,
+    forbids=["tvm.topi.nn", "tvm.relax.frontend.nn", "mlckit.library.llm"],
 )
