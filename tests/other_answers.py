@@ -166,7 +166,7 @@ def window(sch, threads=128, keep="local", fetch=()):
 @answer("gpu_transpose", bound="yx")
 @answer("gpu_transpose", ["read once"], "on threadIdx.y", bound=" x")
 @answer("gpu_transpose", ["coalesced", "read once"], "1,024 times", bound="  ")
-@answer("gpu_transpose", ["coalesced", "tiles", "bank"], "neighbouring elements of A", bound="xy")
+@answer("gpu_transpose", ["coalesced"], "neighbouring elements of A", bound="xy")
 def transpose(sch, bound):
     i_0, j_0, i_1, j_1 = tile(sch, "B", 32, 32)
     bind(sch, by=i_0, bx=j_0, ty=i_1, tx=j_1)
@@ -196,7 +196,7 @@ def row_sum(sch, rows, threads):
     bind(sch, bx=i_0, ty=i_1, tx=k_1)
 
 
-@answer("gpu_row_sum", ["share each row", "stored once"], "of S is stored")
+@answer("gpu_row_sum", ["stored once"], "of S is stored")
 def rows_through_shared_memory(sch):
     block, k_0, thread, _ = tile(sch, "S", 8, 8)
     sch.reorder(thread, k_0)

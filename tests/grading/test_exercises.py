@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tvm
 from helpers import Page, by_chapter, kinds, require
-from tvm import te
+from tvm import te, topi
 from tvm.script import tirx as T
 
 import mlckit as mk
@@ -59,11 +59,13 @@ def test_an_untouched_starter_gets_a_friendly_zero():
 
 
 def test_any_right_program_is_accepted():
-    with_te = mk.exercise("conv2d_te").solution
+    def with_topi(n, ci, h, w, co, k):
+        A, W = te.placeholder((n, ci, h, w)), te.placeholder((co, ci, k, k))
+        return [A, W, topi.nn.conv2d_nchw(A, W, 1, 0, 1)]
 
     def scheduled(*shape):
-        sch = mk.schedule(with_te(*shape))
-        sch.parallel(sch.get_loops("C")[1])
+        sch = mk.schedule(with_topi(*shape))
+        sch.parallel(sch.get_loops("conv2d_nchw")[1])
         return sch
 
     def as_module_by_columns(m, n):
@@ -78,7 +80,7 @@ def test_any_right_program_is_accepted():
 
         return Mine
 
-    assert mk.exercise("conv2d").check(with_te).ok
+    assert mk.exercise("conv2d").check(with_topi).ok
     assert mk.exercise("conv2d").check(scheduled).ok
     assert mk.exercise("broadcast_add").check(as_module_by_columns).ok
 
@@ -114,7 +116,7 @@ def test_a_block_finding_keeps_the_marks_for_values():
 
 def in_float64(m, n):
     A, B = te.placeholder((m, n), name="A"), te.placeholder((n,))
-    return [A, B, te.compute((m, n), lambda i, j: (A[i, j] + B[j]).astype("float64"))]
+    return [A, B, topi.cast(A + B, "float64")]
 
 
 def endless(m, n):

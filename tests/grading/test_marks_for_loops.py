@@ -83,7 +83,7 @@ def not_in_tvmscript(n):
     return [A, B, te.compute((n,), lambda i: A[i] + B[i])]
 
 
-@answer("broadcast_add", ["values"], "may not use tvm.topi")
+@answer("broadcast_add")
 @answer("broadcast_add_te", ["values"], "may not use tvm.topi")
 def whole_tensors_added(m, n):
     A, B = te.placeholder((m, n)), te.placeholder((n,))
@@ -97,7 +97,7 @@ def spread_first(m, n):
     return te.create_prim_func([A, B, te.compute((m, n), lambda *at: rows(*at) + A(*at))])
 
 
-@answer("conv2d", ["values"], "may not use tvm.topi")
+@answer("conv2d")
 @answer("conv2d_te", ["values"], "may not use tvm.topi")
 def topis_convolution(n, ci, h, w, co, k):
     A, W = te.placeholder((n, ci, h, w)), te.placeholder((co, ci, k, k))

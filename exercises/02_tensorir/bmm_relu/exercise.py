@@ -1,7 +1,6 @@
 import numpy as np
 
 from mlckit.grading import Spec
-from mlckit.grading.structure import TOPI
 
 SPEC = Spec(
     format=1,
@@ -16,7 +15,6 @@ results by 0: `C = np.maximum(A @ B, 0)`.
 The sizes already use the names `b`, `m`, `n` and `k`, so give your loops other names.
 
 Put each statement in a block, and declare an axis for each loop. That earns points of its own.
-The ready operators of `topi` are not allowed.
 """,
     hints=[
         "Start from `mm_relu` in the lesson. What changes when every buffer gains a first axis?",
@@ -32,5 +30,4 @@ The ready operators of `topi` are not allowed.
     reference=lambda a, b: np.maximum(a @ b, 0),
     value_points=6,
     declaration_points=2,
-    forbids=TOPI,
 )

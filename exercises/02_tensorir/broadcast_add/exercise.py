@@ -1,7 +1,6 @@
 import numpy as np
 
 from mlckit.grading import Spec
-from mlckit.grading.structure import TOPI
 
 SPEC = Spec(
     format=1,
@@ -13,7 +12,6 @@ Write `broadcast_add(m, n)`, which returns a program over `A[m, n]`, `B[n]` and 
 `B` to every row of `A`, as `C = A + B` does in NumPy.
 
 Put each statement in a block, and declare an axis for each loop. That earns points of its own.
-The ready operators of `topi` are not allowed.
 """,
     hints=[
         "Write it in low-level NumPy first. Which element of `B` goes with `A[i, j]`?",
@@ -25,5 +23,4 @@ The ready operators of `topi` are not allowed.
     reference=np.add,
     value_points=3,
     declaration_points=1,
-    forbids=TOPI,
 )

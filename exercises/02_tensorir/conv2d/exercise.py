@@ -1,7 +1,6 @@
 import numpy as np
 
 from mlckit.grading import Spec
-from mlckit.grading.structure import TOPI
 
 
 def reference(a, w):
@@ -27,7 +26,6 @@ every position `dy`, `dx` in the window. There is no padding, and the stride is 
 The sizes already use names such as `k` and `n`, so give your loops other names.
 
 Put each statement in a block, and declare an axis for each loop. That earns points of its own.
-The ready operators of `topi` are not allowed.
 """,
     hints=[
         "The formula has seven indices, so the program has seven loops.",
@@ -44,5 +42,4 @@ The ready operators of `topi` are not allowed.
     reference=reference,
     value_points=8,
     declaration_points=2,
-    forbids=TOPI,
 )

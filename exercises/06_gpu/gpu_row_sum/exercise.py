@@ -2,7 +2,7 @@ from tvm import te
 
 from mlckit.grading import Requirement, Spec
 from mlckit.grading.activity import executed
-from mlckit.grading.budgets import AUTO_SCHEDULERS, ONE_KERNEL, coalesced, once_each
+from mlckit.grading.budgets import AUTO_SCHEDULERS, ONE_KERNEL, coalesced, repeated
 
 
 def start(m, n):
@@ -11,7 +11,9 @@ def start(m, n):
     return te.create_prim_func([X, te.compute((m,), lambda i: te.sum(X[i, k], axis=k), name="S")])
 
 
-def threads_share_a_row(work):
+def one_sum_from_several_threads(work):
+    if complaint := repeated(work, "output"):
+        return f"{complaint}\nThe partial sums should stay with the threads until the end."
     workers = max(activity.workers for activity in work.activities)
     if workers > work.case["m"] or executed(work, "shuffle"):
         return None
@@ -51,13 +53,11 @@ mk.threads(sch)
     forbids=AUTO_SCHEDULERS,
     requirements=[
         ONE_KERNEL,
-        coalesced("Reads are coalesced", points=2, verbs=["reads"]),
-        Requirement("Several threads share each row", 1, threads_share_a_row),
-        once_each(
-            "output",
-            "Each sum is stored once",
-            points=1,
-            advice="The partial sums should stay with the threads until the end.",
+        coalesced("Reads are coalesced", points=3, verbs=["reads"]),
+        Requirement(
+            "Several threads share each row, and its sum is stored once",
+            1,
+            one_sum_from_several_threads,
         ),
     ],
 )

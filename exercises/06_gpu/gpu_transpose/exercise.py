@@ -1,7 +1,7 @@
 from tvm import te
 
 from mlckit.grading import Requirement, Spec
-from mlckit.grading.activity import accesses, not_exchanged
+from mlckit.grading.activity import accesses
 from mlckit.grading.budgets import AUTO_SCHEDULERS, coalesced, conflict_free, once_each
 
 
@@ -10,24 +10,9 @@ def start(m, n):
     return te.create_prim_func([A, te.compute((n, m), lambda i, j: A[j, i], name="B")])
 
 
-NO_CONFLICTS = conflict_free(
-    points=0,
-    advice="A column lies in 32 different banks when the rows' length is odd. "
-    "Pad them, with storage_align.",
-)
-
-
-def not_turned(work):
-    return not_exchanged(work, work.case["m"] * work.case["n"] // 2)  # a thread may keep some
-
-
-def without_conflicts(work):
-    return not_turned(work) or NO_CONFLICTS.test(work)
-
-
 def through_tiles(work):
-    if complaint := not_turned(work):
-        return complaint
+    if not accesses(work, "shared", "reads"):
+        return "Nothing goes through shared memory yet."
     floats = max(launch.shared_bytes for launch in work.launches) // 4
     sides = [side for row in accesses(work, "global", "writes") for side in row.patch]
     if not 32 * 32 <= floats < 2 * 32 * 32 or min(sides) < 32:
@@ -81,6 +66,10 @@ mk.threads(sch)
             advice="Let each block fetch only its own tile of A, and only once.",
         ),
         Requirement("32 × 32 tiles pass through shared memory", 1, through_tiles),
-        Requirement(NO_CONFLICTS.title, 1, without_conflicts),
+        conflict_free(
+            points=1,
+            advice="A column lies in 32 different banks when the rows' length is odd. "
+            "Pad them, with storage_align.",
+        ),
     ],
 )

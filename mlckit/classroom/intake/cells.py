@@ -56,8 +56,6 @@ def read_cells(name: str, data: bytes) -> list[Cell]:
         raise Unreadable("This is neither a notebook (.ipynb) nor a Python file (.py).")
     elif not text.strip():
         raise Unreadable("The file is empty.")
-    elif "\0" in text:
-        raise Unreadable("The file is not text.")
     elif text.lstrip().startswith("<"):
         raise Unreadable("The file is a web page. Download the notebook itself, and not its page.")
     elif ".ipynb" in name.lower() and (text.lstrip().startswith("{") or "def " not in text):
@@ -74,6 +72,8 @@ def _script(name: str, data: bytes) -> Cell:
         text = decode_python(data).text
     except ValueError as error:
         raise Unreadable(str(error)) from error
+    if "\0" in text:
+        raise Unreadable("The file is not text.")
     return Cell(name, _unix_lines(text.encode(errors="replace").decode()), is_script=True)
 
 
