@@ -85,6 +85,17 @@ def name_a_home() -> None:
         os.environ["HOME"] = os.environ["USERPROFILE"] = os.devnull
 
 
+def load_tvm_without_torch() -> None:
+    """Import TVM, which would otherwise import any PyTorch: that takes seconds and 200 MB."""
+    if "torch" in sys.modules:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        import_module("tvm")
+    finally:
+        del sys.modules["torch"]
+
+
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
     """Put this path in an OSError. A full disk's names none, and a draft's means nothing."""

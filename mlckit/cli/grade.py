@@ -10,6 +10,7 @@ from typer import Argument, Context, Exit, Option
 
 from mlckit.cli.arguments import AsJson, Chapter, Exercises, From, exercise_ids, usage_errors
 from mlckit.cli.terminal import progress_bar, say
+from mlckit.files import load_tvm_without_torch
 
 
 def grade(
@@ -66,6 +67,7 @@ def grade(
     ] = False,
 ) -> None:
     """Grade one student or a class. By default, every chapter that has an answer in the files."""
+    load_tvm_without_torch()
     from mlckit.classroom.options import Options
     from mlckit.classroom.run import grade_class
     from mlckit.cli.summary import print_outcome

@@ -2,16 +2,13 @@
 
 import socket
 import sys
-from importlib import import_module
+
+from mlckit.files import load_tvm_without_torch
 
 if __name__ == "__main__":
     trust, source = sys.argv[1:]
     if trust == "trusted":
-        # TVM imports any PyTorch that it finds, which takes seconds and begins CUDA. Only a
-        # student's cells need it.
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        import_module("tvm")
-        del sys.modules["torch"]
+        load_tvm_without_torch()  # which would begin CUDA. Only a student's cells need it
     from mlckit.worker import server
 
     if sys.platform != "win32":

@@ -6,12 +6,9 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from mlckit.files import write_atomically
+from mlckit.files import load_tvm_without_torch, write_atomically
 
-# TVM loads PyTorch wherever it is installed. The container has no room for one more copy.
-sys.modules["torch"] = None  # type: ignore[assignment]
-import_module("tvm")
-del sys.modules["torch"]
+load_tvm_without_torch()  # the container has no room for one more copy
 
 folder = Path(sys.argv[1])
 results = import_module("mlckit.classroom.gradescope.autograde").autograde(folder)

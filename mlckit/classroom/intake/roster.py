@@ -103,7 +103,8 @@ def _oldest_first(given: Sequence[Upload], earlier_downloads: Collection[Path]) 
     last_given: dict[str, Upload] = {}  # by path
     for new in given:
         is_change = last_given.get(new.where, new) != new
-        last_given[new.where] = new
+        if not new.fault:
+            last_given[new.where] = new
         ordered = [upload for upload in ordered if not _gives_way(upload, new, is_change)]
         copy = next((upload for upload in reversed(ordered) if upload == new), None)
         is_repeat = copy and copy.where == new.where
@@ -148,10 +149,10 @@ def _is_dated_before(first: Upload, second: Upload) -> bool:
 def _doubts(given: Sequence[Upload], ordered: Sequence[Upload]) -> Iterator[str]:
     """Say which download was taken as the newest, where no number from Canvas settles it."""
     newest = ordered[-1]
-    beside_it = [upload for upload in given if _download(upload) == _download(newest)]
-    others = [upload for upload in given if upload not in beside_it]
     if newest.owner.upload:
         return
+    beside_it = [upload for upload in given if _download(upload) == _download(newest)]
+    others = [upload for upload in given if upload not in beside_it]
     if others:
         yield f"{newest.where} was taken as newer than {others[-1].where}."
     elif given[-1].where == newest.where and given[-1] != newest:
