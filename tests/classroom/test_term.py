@@ -118,7 +118,7 @@ def test_a_starter_that_is_an_answer_is_not_released(course, disguise):
     (course.folder / "starter.py").write_text(disguise(course.text("solution.py")))
     run = mlckit("release", "course")
     assert (run.exit_code, "starter.py" in run.stderr, Path("release").exists()) == (2, True, False)
-    assert mlckit("verify", "course").exit_code == 1
+    assert mlckit("verify", "course", "--seeds", 1).exit_code == 1
 
 
 @pytest.mark.parametrize("out", [".", "course"])

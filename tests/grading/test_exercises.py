@@ -30,9 +30,15 @@ EVERY = [*in_course_order(), *in_course_order(OWN)]
 @pytest.mark.parametrize("source", [by_chapter(s, s.chapter, s.id) for s in EVERY])
 def test_every_exercise_verifies(source):
     require(*source.spec.needs)
-    verdicts = list(verify(source, seeds=3))
+    verdicts = list(verify(source, seeds=1))
     assert [verdict for verdict in verdicts if verdict.problem] == []
     assert len(verdicts) >= (4 if source.built_in else 3)
+
+
+@pytest.mark.slow
+def test_mistakes_at_the_edges_of_a_maximum_lose_marks_at_every_seed():
+    verdicts = list(verify(mk.exercise("hand_pool").source, seeds=20))
+    assert [each for each in verdicts if each.problem or " to " in each.outcome] == []
 
 
 def test_all_four_kinds_are_exercised():

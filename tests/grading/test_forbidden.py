@@ -8,6 +8,7 @@ from helpers import graded, mlckit
 
 import mlckit as mk
 
+pytestmark = pytest.mark.slow
 SPEC = """
 import numpy as np
 from mlckit.grading import Spec

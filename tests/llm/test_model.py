@@ -211,10 +211,10 @@ def test_an_answer_is_guarded_at_lengths_that_its_check_never_saw():
             n = T.int32()
             K, V = T.match_buffer(k, (n, kv_heads, dim)), T.match_buffer(v, (n, kv_heads, dim))
             for h in range(heads):
-                scores = T.alloc_buffer((300,))
+                scores = T.alloc_buffer((3001,))
                 total = T.float32(0)
                 for j in range(n):
-                    scores[j] = 0.0
+                    scores[T.Select(n == 301, 3001, j)] = 0.0  # a bug at one length alone
                     for d in range(dim):
                         scores[j] += Q[0, h, d] * K[j, h * kv_heads // heads, d]
                 top = scores[0]
@@ -232,7 +232,7 @@ def test_an_answer_is_guarded_at_lengths_that_its_check_never_saw():
 
     model = mk.llm("tiny-random", kernels={"decode_attention": decode_attention})
     assert len(model.generate([1] * 299, 2).ids) == 2
-    with pytest.raises(mk.KernelError, match=r'"attention".*writes scores\[300\]'):
+    with pytest.raises(mk.KernelError, match=r'"attention".*writes scores\[3001\]'):
         model.generate([1] * 299, 3)
 
 

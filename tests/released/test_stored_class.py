@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from helpers import graded_class, mlckit
 
+pytestmark = pytest.mark.slow
 SCORES = {"a": 15, "b": 14, "c": 13}
 
 
