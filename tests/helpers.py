@@ -44,8 +44,8 @@ def require_device(target):
 
 
 def by_chapter(value, chapter, name):
-    """A parameter that is in the quick set only for the first chapters."""
-    quick = chapter.split("_")[0] in ("01", "02", "week1")
+    """A parameter that is in the quick set only for the first chapter."""
+    quick = chapter.split("_")[0] in ("01", "week1")
     return pytest.param(value, id=name, marks=[] if quick else [pytest.mark.slow])
 
 

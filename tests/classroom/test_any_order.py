@@ -150,7 +150,7 @@ def play(system, seed, steps, monkeypatch):
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 8))]
 )
-@pytest.mark.parametrize("system", EXPORTS)
+@pytest.mark.parametrize("system", ["canvas", pytest.param("moodle", marks=pytest.mark.slow)])
 def test_many_sequences_with_answers_read_and_not_run(term, system, seed, monkeypatch):
     def mark(files, sources, settings):
         ((name, code),) = files.contents.items()

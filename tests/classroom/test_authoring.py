@@ -35,7 +35,7 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_new_exercise_verifies_and_is_never_overwritten(kind):
     assert mlckit("new", "mine", "--kind", kind).exit_code == 0
-    assert "1 exercises, 0 problems" in mlckit("verify").output
+    assert "1 exercises, 0 problems" in mlckit("verify", "--seeds", 2).output
     assert "already exists" in mlckit("new", "mine", "--chapter", "other").stderr
 
 
@@ -114,7 +114,6 @@ def test_ready_programs_are_barred_unless_the_exercise_allows_them():
     assert scores() == [10, 10]
 
 
-@pytest.mark.slow
 def test_verify_finds_a_wrong_answer_that_only_some_seeds_catch():
     mlckit("new", "relu", "--from", "own", "--kind", "numpy")
     folder = find("relu", "own").folder

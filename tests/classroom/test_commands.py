@@ -34,9 +34,9 @@ def test_list():
 )
 def test_verify_fails_a_faulty_exercise(tmp_path, file, old, new, words):
     folder = shutil.copytree(OWN / "week1/relu_numpy", tmp_path / "relu_numpy")
-    assert mlckit("verify", folder).exit_code == 0
+    assert mlckit("verify", folder, "--seeds", 1).exit_code == 0
     (folder / file).write_text((folder / file).read_text().replace(old, new))
-    result = mlckit("verify", tmp_path)
+    result = mlckit("verify", tmp_path, "--seeds", 1)
     assert result.exit_code == 1
     assert words in " ".join(result.stdout.split())
 

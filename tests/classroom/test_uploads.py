@@ -26,7 +26,9 @@ def download(name, files, day=1):
 
 
 @each_layout
-@pytest.mark.parametrize("day", [1, 2], ids=["the same date", "a later date"])
+@pytest.mark.parametrize(
+    "day", [1, pytest.param(2, marks=pytest.mark.slow)], ids=["the same date", "a later date"]
+)
 def test_no_way_of_giving_the_first_download_again_undoes_a_resubmission(
     term, first, again, other, day
 ):

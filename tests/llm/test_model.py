@@ -202,6 +202,7 @@ def test_a_wrong_answer_is_refused(exercise, file, message):
         mk.llm("tiny-random", kernels={exercise: find(exercise).answer(file)})
 
 
+@pytest.mark.slow
 def test_an_answer_is_guarded_at_lengths_that_its_check_never_saw():
     def decode_attention(heads, kv_heads, dim):
         @T.prim_func(s_tir=True)
