@@ -19,7 +19,7 @@ from mlckit.grading.catalogue import find
 from mlckit.ir.program import function_names, opaque_calls, outside_calls
 from mlckit.library.llm.fusion import with_fused_layer
 from mlckit.library.llm.instructions import dot_products
-from mlckit.library.llm.model import EXERCISES
+from mlckit.library.llm.loading import EXERCISES
 
 IDS = np.random.default_rng(1).integers(0, 77, 70).tolist()  # over two batches
 TENSORS = llama.random_tensors(llama.CONFIG)

@@ -10,7 +10,7 @@ from helpers import require, unavailable
 
 import mlckit as mk
 from mlckit.library.llm import checkpoint as hub
-from mlckit.library.llm.model import EXERCISES
+from mlckit.library.llm.loading import EXERCISES
 
 pytestmark = pytest.mark.slow
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -30,6 +30,6 @@ def llm(
         print(model.generate("Hello", tokens=8).text)
     """
     # Imported here, because the grader's sandbox hides the operators that the model is built from.
-    from mlckit.library.llm.model import load_model
+    from mlckit.library.llm.loading import load_model
 
-    return load_model(name_or_folder, weights, target, kernels)
+    return load_model(name_or_folder, weights, target, {} if kernels is None else kernels)

@@ -1,59 +1,35 @@
-"""Loads a language model, and runs its graph one token at a time."""
+"""Runs a loaded language model's graph: a prompt in batches, and then one token at a time."""
 
 import reprlib
 import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mlckit.core.backend import Backend, resolve
+from mlckit.core.backend import resolve
 from mlckit.core.display import Progress
 from mlckit.core.kernel import Kernel, build
-from mlckit.grading.catalogue import Answer, find
-from mlckit.grading.exercise import checked_program
 from mlckit.ir.program import Module, Program
 from mlckit.ir.records import Array
-from mlckit.library.llm import checkpoint, graph
-from mlckit.library.llm.cache import MB, Cache, require_memory
+from mlckit.library.llm import graph
+from mlckit.library.llm.cache import Cache, require_memory
 from mlckit.library.llm.checkpoint import Summary
-from mlckit.library.llm.config import Config
 from mlckit.library.llm.fusion import FusedDecoder
 from mlckit.library.llm.generation import Generation, Sampler, as_conversation, require_finite
-from mlckit.library.llm.instructions import dot_products
-from mlckit.library.llm.kernels import scheduled_kernels
-from mlckit.library.llm.weights import Formats, load_weights, model_weights
+from mlckit.library.llm.tokenizer import BaseTokenizer
+from mlckit.library.llm.weights import Formats
 from mlckit.measure.machine import memory_bandwidth
-from mlckit.text import listed
 
 BATCH = 32  # prompt tokens that are processed together, with one pass over the weights
 _SPARE_TOKENS = 256  # of room in a new cache, for the turns that follow
 _REDRAW_SECONDS = 0.15
-_UNTIED = (
-    "Its config.json ties lm_head to the embedding, but the two tensors differ. "
-    "The checkpoint's own lm_head is used."
-)
-
 Messages = Sequence[Mapping[str, str]]
 Prompt = str | Messages | Sequence[int] | Array
-
-
-EXERCISES = (
-    "rms_norm",
-    "rope",
-    "stable_softmax",
-    "decode_attention",
-    "flash_attention",
-    "matvec_int8",
-    "matvec_int4",
-)
 
 
 class LanguageModel:
@@ -64,64 +40,27 @@ class LanguageModel:
     """
 
     def __init__(
-        self, name: str | Path, format: str, target: Any, answers: Mapping[str, Answer]
+        self,
+        summary: Summary,
+        tokenizer: BaseTokenizer,
+        formats: Formats,
+        weights: Mapping[str, Array],
+        kernels: Mapping[int, Mapping[str, Program]],  # by the tokens that they take at a time
+        target: Any,
     ) -> None:
+        self.summary = summary
+        self.config = summary.config
+        self._tokenizer = tokenizer
+        self._formats = formats
+        self._weights = weights
+        self._kernels = kernels
         self._target = target
-        self._backend = backend = resolve(target)
-        with _loading(name):
-            source = checkpoint.find(name)
-            self._tokenizer = source.tokenizer()
-        declared = source.config
-        self._formats = formats = _formats(declared, format, backend, answers)
-
-        def summarize(c: Config) -> Summary:
-            """Describe the model, and raise MemoryError if it does not fit."""
-            weights = list(model_weights(c, formats))
-            size = sum(weight.nbytes for weight in weights)
-            converting = 8 * c.vocabulary * c.width  # the embedding, as it is read and packed
-            require_memory(f"{name} in {format}", size + converting)
-            looked_up = 0 if c.tied else weights[0].nbytes  # a token reads only one row of it
-            note = backend.note if c.tied == declared.tied else f"{_UNTIED} {backend.note}".strip()
-            packings = (weight.packing for weight in weights if weight.packing)
-            instructions = next((formats.dots[p.format].name for p in packings if p.depth > 1), "")
-            return Summary(str(name), c, format, size - looked_up, backend.name, note, instructions)
-
-        summary = summarize(declared)  # before the download, which a refusal would waste
-
-        used = set()
-        with Progress(wanted=True, stays=False) as progress:
-
-            def report(doing: str) -> None:
-                progress.update(replace(summary, doing=doing))
-
-            def swap(exercise: str, arguments: Sequence[Any]) -> Program | None:
-                report("scheduling and checking its kernels")
-                if exercise not in answers:
-                    return None
-                used.add(exercise)
-                return checked_program(find(exercise), answers[exercise], arguments)
-
-            report("reading weights")
-            with _loading(name):
-                source.fetch(lambda n, of: report(f"downloading, {n // MB:,} of {of // MB:,} MB"))
-                self.config = c = _with_stop(source.config, self._tokenizer.end_token)
-                summary = summarize(c)
-                weights = list(model_weights(c, formats))
-                self._weights = load_weights(
-                    weights, source.read, lambda done: report(f"reading weights, {done:.0%}")
-                )
-            self._kernels = {n: scheduled_kernels(c, formats, n, target, swap) for n in (1, BATCH)}
-            self.summary = replace(
-                summary,
-                swapped=tuple(exercise for exercise in answers if exercise in used),
-                unused=tuple(exercise for exercise in answers if exercise not in used),
-            )
-            progress.finish(replace(summary, doing="compiling"))
-            self.module = self._decoder(1, "probabilities")
-            self._step = self._compile(self.module)
-            self._prefill = self._compile(self._decoder(BATCH, "hidden"))
+        self._backend = resolve(target)
+        self.module = self._decoder(1, "probabilities")
+        self._step = self._compile(self.module)
+        self._prefill = self._compile(self._decoder(BATCH, "hidden"))
         # `build` may have fallen back to another device.
-        self._device = self._step.backend if isinstance(self._step, Kernel) else backend
+        self._device = self._step.backend if isinstance(self._step, Kernel) else self._backend
         self.ran_on = self._device.name
         self._last_cache: deque[Cache] = deque(maxlen=1)  # empty while an answer is using it
 
@@ -376,27 +315,6 @@ class LanguageModel:
         return ids.astype("int32")
 
 
-def load_model(
-    name_or_folder: str | Path, weights: str, target: Any, kernels: Mapping[str, Answer] | None
-) -> LanguageModel:
-    """Check the student's kernels, and load a model that runs them. See `mk.llm`."""
-    if not isinstance(name_or_folder, str | Path):
-        raise TypeError(f"mk.llm takes a name or a folder, not {type(name_or_folder).__name__}.")
-    answers = _checked_answers({} if kernels is None else kernels, target)
-    return LanguageModel(name_or_folder, weights, target, answers)
-
-
-def _formats(c: Config, weights: str, backend: Backend, answers: Mapping[str, Answer]) -> Formats:
-    """Choose the fastest formats that the target and the student's kernels can read."""
-    if backend.is_gpu or weights == "float32":
-        return Formats(weights)
-    has_attention = bool({"decode_attention", "flash_attention"} & answers.keys())
-    dots = dot_products(backend.tvm_target())
-    dots = {format: dot for format, dot in dots.items() if f"matvec_{format}" not in answers}
-    # A bias can make the keys so large that float16 loses the differences between them.
-    return Formats(weights, "float32" if has_attention or c.qkv_bias else "float16", dots)
-
-
 def _in_batches(
     kernel: Kernel | FusedDecoder, ids: Array, cache: Cache
 ) -> Iterator[tuple[int, Array]]:
@@ -413,33 +331,3 @@ def _in_batches(
 
 def _is_text(prompt: Prompt) -> bool:
     return isinstance(prompt, str) or as_conversation(prompt) is not None
-
-
-def _with_stop(config: Config, token: int | None) -> Config:
-    if token is None or token in config.stops:
-        return config
-    return replace(config, stops=(*config.stops, token))
-
-
-@contextmanager
-def _loading(name: str | Path) -> Iterator[None]:
-    """Add the model's name to any ValueError that is raised while it loads."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{name} cannot be loaded. {error}") from None
-
-
-def _checked_answers(kernels: Mapping[str, Answer], target: Any) -> Mapping[str, Answer]:
-    """Return the student's kernels, after checking each on its exercise's test cases."""
-    if not isinstance(kernels, Mapping):
-        raise TypeError('kernels= takes a dict of your answers, such as {"rope": rope}.')
-    for name in kernels:
-        if name not in EXERCISES:
-            raise ValueError(f"The model has no kernel {name!r}. It has {listed(EXERCISES)}.")
-    if kernels and resolve(target).is_gpu:
-        raise ValueError('Those exercises\' answers are for a CPU, so kernels= needs target="cpu".')
-    for name, answer in kernels.items():
-        for case in find(name).spec.cases:
-            checked_program(find(name), answer, case.values())
-    return kernels
