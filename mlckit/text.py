@@ -83,7 +83,9 @@ def printable(text: str, stream: object) -> str:
 
 def plural(number: int, noun: str) -> str:
     """Return a count with its noun, such as "1 thread" or "2 threads"."""
-    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+    if number == 1:
+        return f"{number} {noun}"
+    return f"{number} {noun[:-2]}es" if noun.endswith("axis") else f"{number} {noun}s"
 
 
 def listed(items: Iterable[str], word: str = "and") -> str:

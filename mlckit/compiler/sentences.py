@@ -104,8 +104,7 @@ def _facts(change: Change, before: Module, after: Module) -> Iterator[str]:
     counts.subtract(_census(before))
     for noun, more in counts.items():
         if more:
-            things = plural(abs(more), noun).replace("axiss", "axes")
-            yield f"{'adds' if more > 0 else 'removes'} {things}"
+            yield f"{'adds' if more > 0 else 'removes'} {plural(abs(more), noun)}"
 
     for kind, noun in (Buffer, "buffer"), (Loop, "loop"):
         was_named, is_named = (_names(nest, kind) for nest in (change.before, change.after))

@@ -36,7 +36,7 @@ from mlckit.ir.records import Array
 from mlckit.ir.signature import in_float64
 from mlckit.ir.uses import Uses, read_uses
 
-_MAX_CAUTIONS = 3
+MAX_CAUTIONS = 3
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def review(call: Call, request: CheckRequest) -> Iterator[Message]:
     ):
         raise KernelError([refusal])
     yield from lint(call.module)
-    notes = tuple(cautions(call.module))[:_MAX_CAUTIONS]
+    notes = tuple(cautions(call.module))[:MAX_CAUTIONS]
     yield (said := Cautions(notes, next(stores_without_axes(call.module), "")))
     yield from _admit(backend, call)
     if more := backend.notes(call.module):

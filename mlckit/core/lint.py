@@ -46,7 +46,6 @@ _KEYS = (
 
 
 _CHECK_ONE = "Check its shape and dtype, and the order of the parameters."
-_CHECK_ALL = "Check the parameters' shapes and their order."
 
 
 def stores_nothing(module: Module) -> Finding | None:
@@ -162,7 +161,8 @@ def _redundant_work(rerun: blocks.Rerun) -> Finding:
     )
 
 
-def _misdeclared(role: str, param: Param, dtype: str | None, shape: Shape, advice: str) -> Finding:
+def misdeclared(role: str, param: Param, dtype: str | None, shape: Shape, advice: str) -> Finding:
+    """Make the finding for an "Input" or an "Output" that should have this dtype and shape."""
     has = describe(param.dtype, param.shape)
     wanted = describe(dtype or param.dtype, shape)
     cause = f"{role} {param.name} is declared {has}, but should be {wanted}."
@@ -197,9 +197,9 @@ def wrong_parameters(
         return Finding("signature", cause, advice=advice)
     for param, array in zip(params, inputs, strict=False):
         if (param.shape, param.dtype) != (array.shape, array.dtype.name):
-            return _misdeclared("Input", param, array.dtype.name, array.shape, _CHECK_ONE)
+            return misdeclared("Input", param, array.dtype.name, array.shape, _CHECK_ONE)
     for param, (shape, dtype) in zip(results, outputs, strict=True):
         is_one_number = shape == () and set(param.shape) == {1}
         if (param.shape != shape and not is_one_number) or dtype not in (None, param.dtype):
-            return _misdeclared("Output", param, dtype, shape, _CHECK_ONE)
+            return misdeclared("Output", param, dtype, shape, _CHECK_ONE)
     return None

@@ -22,6 +22,7 @@ from mlckit.ir.nodes import Node, constant, find, key, op_name, variables
 from mlckit.ir.program import Module, callee_of, function_names, graph_names, script_of
 from mlckit.ir.records import Nest, describe
 from mlckit.ir.signature import tensor_shape
+from mlckit.models.rewriting import bindings_of, require_operands_first
 
 Kind = Literal["input", "constant", "operator", "kernel", "library", "function", "other"]
 _CALLS = ("operator", "kernel", "library", "function")
@@ -93,7 +94,7 @@ class Model(Displayed):
         return next(iter(self.graphs.values()))
 
     def as_html(self) -> str:
-        functions = _function_views(self)
+        functions = function_views(self)
         picture = graph_html(self.graph, opens=functions)
         return render("model.html", model=self, picture=picture, functions=functions)
 
@@ -104,6 +105,7 @@ class Model(Displayed):
 
 def read_model(module: Module, entry: str = "main", with_script: bool = True) -> Model:
     """Read every function of a module, with the graph `entry` first."""
+    require_operands_first(module)
     names = sorted(graph_names(module), key=lambda name: name != entry)
     graphs = {name: _GraphReader(module).read(name) for name in names}
     nests = {name: read_nest(module, name) for name in function_names(module)}
@@ -125,7 +127,7 @@ def peak_bytes(func: Node) -> int | None:
     A result lives from its call to its last use. Once memory is planned, each storage lives
     throughout. Inputs, constants and the kernels' own scratch buffers do not count.
     """
-    bindings = [each for block in getattr(func.body, "blocks", ()) for each in block.bindings]
+    bindings = bindings_of(func)
     calls = [each for each in bindings if isinstance(each.value, tvm.ir.Call)]
     allocations = [each for each in calls if op_name(each.value) in _ALLOCATIONS]
     sizes: dict[int, int] = {}
@@ -401,7 +403,7 @@ def graph_text(graph: Graph) -> str:
     return "\n".join([*lines, f"  return {', '.join(graph.results)}"])
 
 
-def _function_views(model: Model) -> dict[str, Markup]:
+def function_views(model: Model) -> dict[str, Markup]:
     """Draw each function other than the entry, in the order in which they are first called."""
     graphs = list(model.graphs)[1:]
     names = dict.fromkeys([*graphs, *model.nests])

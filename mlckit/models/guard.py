@@ -18,7 +18,7 @@ from mlckit.core import limits, parts
 from mlckit.core.arrays import without_states
 from mlckit.core.backend import Backend, Call, Executable, Outcome
 from mlckit.core.check_job import (
-    _MAX_CAUTIONS,
+    MAX_CAUTIONS,
     Cautions,
     CheckRequest,
     Float64Runner,
@@ -32,7 +32,7 @@ from mlckit.core.comparison import Outputs, is_float
 from mlckit.core.compiling import CpuCode
 from mlckit.core.guard import RUNNING, Guarded, GuardedFunction, Stage, is_fatal, require_declared
 from mlckit.core.jobs import reporting_errors
-from mlckit.core.lint import _CHECK_ALL, _misdeclared
+from mlckit.core.lint import misdeclared
 from mlckit.core.report import Launch
 from mlckit.core.timing import Timer
 from mlckit.core.wire import THIS_PROCESS
@@ -45,11 +45,12 @@ from mlckit.ir.findings import (
     in_function,
     naming_function,
 )
-from mlckit.ir.nodes import find, op_name
-from mlckit.ir.program import Module, callee_of, function_names, graph_names, is_model
+from mlckit.ir.nodes import op_name
+from mlckit.ir.program import Module, callee_of, function_names, is_model
 from mlckit.ir.records import Array, Param, count_inputs, describe
 from mlckit.ir.signature import parameters, tensors_in
 from mlckit.ir.uses import has_data_dependent_accesses, read_uses
+from mlckit.models.rewriting import find_in_graphs
 from mlckit.models.run import (
     Hook,
     HookedModel,
@@ -231,7 +232,7 @@ def _shapes(arrays: Sequence[Array]) -> object:
 def given_counts(model: Module) -> dict[str, set[int]]:
     """Return, for each kernel that a model calls, how many inputs it gets at those calls."""
     counts: dict[str, set[int]] = {}
-    for call in find([model[name] for name in graph_names(model)], tvm.ir.Call):
+    for call in find_in_graphs(model, tvm.ir.Call):
         if name := callee_of(call, model):
             places = updated_by(call)
             outputs = places.count(-1) if places else len(list(tensors_in(call.ty_args[0])))
@@ -241,14 +242,14 @@ def given_counts(model: Module) -> dict[str, set[int]]:
 
 def called_directly(model: Module) -> set[str]:
     """Return the kernels that a graph calls without `call_tir`, as after CallTIRRewrite."""
-    calls = find([model[name] for name in graph_names(model)], tvm.ir.Call)
+    calls = find_in_graphs(model, tvm.ir.Call)
     names = {op_name(call) for call in calls if isinstance(call.op, tvm.ir.GlobalVar)}
     return names & set(function_names(model))
 
 
 def has_fixed_calls(model: Module) -> bool:
     """Return whether the input shapes alone decide which kernels run, and at which sizes."""
-    return not find([model[name] for name in graph_names(model)], relax.If, relax.MatchCast)
+    return not find_in_graphs(model, relax.If, relax.MatchCast)
 
 
 class _NoResult(Exception):
@@ -276,7 +277,7 @@ def check_model(module: Module, request: CheckRequest) -> Iterator[Message]:
             return
         yield from each.findings
         yield LaunchCounts(tuple(each.launches))
-        yield Cautions(tuple(each.notes[:_MAX_CAUTIONS]))
+        yield Cautions(tuple(each.notes[:MAX_CAUTIONS]))
     if not backend.simulated:
         yield RUNNING
         outcome = replace(request, sanitize=False).load()[0].run(call)
@@ -352,7 +353,8 @@ def wrong_model_inputs(params: Sequence[Param], inputs: Sequence[Array]) -> Find
         )
     for param, array in zip(params, inputs, strict=True):
         if not param.fits(array.shape) or param.dtype != array.dtype.name:
-            return _misdeclared("Input", param, array.dtype.name, array.shape, _CHECK_ALL)
+            advice = "Check the parameters' shapes and their order."
+            return misdeclared("Input", param, array.dtype.name, array.shape, advice)
     return None
 
 

@@ -27,8 +27,8 @@ from mlckit.core.report import Report
 from mlckit.core.wire import THIS_PROCESS
 from mlckit.ir import program as programs
 from mlckit.ir.findings import Finding
-from mlckit.ir.nodes import Node, find, op_name
-from mlckit.ir.program import Module, with_main
+from mlckit.ir.nodes import Node, op_name
+from mlckit.ir.program import Module
 from mlckit.ir.records import Array
 from mlckit.models.pytorch import (
     Network,
@@ -40,6 +40,7 @@ from mlckit.models.pytorch import (
     for_inference,
     run_operators,
 )
+from mlckit.models.rewriting import find_in_graphs, rewrite
 from mlckit.models.run import KernelByKernel, LegalizedModel
 
 _SKETCH_LENGTH = 61  # a prime, so that no axis of a tensor lines up with it
@@ -119,21 +120,19 @@ def explain_model(checker: Checker, report: Report, model: Module, reference: An
 def _is_right_in_eval_mode(checker: Checker, model: Module) -> bool:
     """Return whether the model is wrong only because a batch_norm is in training mode."""
 
-    def is_training(call: Node) -> bool:
-        return op_name(call) == "nn.batch_norm" and bool(call.attrs.training)
+    def is_training(expr: Node) -> bool:
+        is_batch_norm = isinstance(expr, tvm.ir.Call) and op_name(expr) == "nn.batch_norm"
+        return is_batch_norm and bool(expr.attrs.training)
 
-    @relax.expr_functor.mutator
-    class ToEvalMode(relax.PyExprMutator):  # type: ignore[misc]
-        def visit_call_(self, call: Node) -> Node:
-            call = self.visit_expr_post_order(call)
-            if not is_training(call):
-                return call
-            kept = (getattr(call.attrs, name) for name in ("axis", "epsilon", "center", "scale"))
-            return relax.op.nn.batch_norm(*call.args, *kept, training=False)
+    def in_eval_mode(builder: Any, call: Node) -> Node | None:
+        if not is_training(call):
+            return None
+        kept = (getattr(call.attrs, name) for name in ("axis", "epsilon", "center", "scale"))
+        return relax.op.nn.batch_norm(*call.args, *kept, training=False)
 
-    if not any(map(is_training, find(model["main"], tvm.ir.Call))):
+    if not any(map(is_training, find_in_graphs(model, tvm.ir.Call))):
         return False
-    fixed = with_main(model, ToEvalMode(model).visit_expr(model["main"]))
+    fixed = rewrite(model, in_eval_mode)
     once = replace(checker, case=replace(checker.case, seed=None), sanitize=False, explains=False)
     return once.report(programs.save(fixed)).ok
 

@@ -9,19 +9,19 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from operator import getitem
 from typing import Any
 
 import tvm_ffi
 
 from mlckit.core.display import Displayed, diff_lines, render
 from mlckit.core.listing import Numbers
+from mlckit.ir.findings import KernelError
 from mlckit.ir.program import Module
 from mlckit.models.graph import (
     Graph,
     Model,
     Value,
-    _function_views,
+    function_views,
     graph_html,
     graph_text,
     peak_bytes,
@@ -66,8 +66,8 @@ class Pass(Displayed):
     @property
     def peak_bytes(self) -> tuple[int | None, ...]:
         """The most memory that the calls' results hold at once, before and after the pass."""
-        entries = (model.graph.name for model in self.models)
-        return tuple(map(peak_bytes, map(getitem, (self.before, self.after), entries)))
+        before, after = (model.graph.name for model in self.models)
+        return peak_bytes(self.before[before]), peak_bytes(self.after[after])
 
     @property
     def captions(self) -> list[str]:
@@ -107,7 +107,7 @@ class Passes(Displayed, Sequence[Pass]):
             panes = []
             for model, marked, mark in zip(step.models, changed, ("gone", "new"), strict=True):
                 numbers = {
-                    name: library[name, body] for name, body in _function_views(model).items()
+                    name: library[name, body] for name, body in function_views(model).items()
                 }
                 panes.append((graph_html(model.graph, marked, mark, numbers, sizes), numbers))
             diff = diff_lines(step.models[0].script, step.models[1].script)[:2000]
@@ -126,7 +126,12 @@ def model_passes(start: Module, results: Sequence[tuple[str, Module]]) -> Passes
     module = start
     seen = read_model(start)
     for name, after in results:
-        models = seen, read_model(after)
+        try:
+            models = seen, read_model(after)
+        except KernelError as error:
+            raise ValueError(
+                f"The pass {name} breaks the model. {error.findings[0].message}"
+            ) from None
         done.append(Pass(len(done) + 1, name, module, after, models))
         seen = models[1]
         module = after

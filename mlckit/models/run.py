@@ -44,6 +44,7 @@ from mlckit.ir.records import Array
 from mlckit.ir.signature import tensors_in, written_buffers
 from mlckit.ir.uses import data_flow
 from mlckit.models.operators import legalized
+from mlckit.models.rewriting import find_in_graphs, require_operands_first, rewrite
 
 # Given a kernel's name, its call, and arrays of the shapes that the model expects for its outputs,
 # it returns those outputs. It updates the given arrays that the call's `in_place` names.
@@ -89,6 +90,7 @@ class LegalizedModel:
     """A model with a TensorIR kernel for each operator, scheduled if the backend needs that."""
 
     def __init__(self, model: Module, backend: Backend) -> None:
+        require_operands_first(model)
         _require_known_functions(model)
         self.backend = backend
         self.module = legalized(model)
@@ -123,7 +125,7 @@ def compile_graph(model: Module, target: Any) -> Any:
 def _first_refusal(model: Module, target: Any) -> Finding | None:
     """Return a finding for the first call that TVM cannot compile by itself, if there is one."""
     tried = set()
-    for binding in find([model[name] for name in graph_names(model)], relax.VarBinding):
+    for binding in find_in_graphs(model, relax.VarBinding):
         if not isinstance(call := binding.value, tvm.ir.Call):
             continue
         kernel = callee_of(call, model)
@@ -306,30 +308,28 @@ def with_hooks(model: Module, kernels: Collection[str]) -> tuple[Module, set[Hoo
     """Redirect each call of these kernels to a hook, and return the new model and its hooks."""
     hooks = set()
 
-    @relax.expr_functor.mutator
-    class Divert(relax.PyExprMutator):  # type: ignore[misc]
-        def visit_call_(self, call: Node) -> Node:
-            call = self.visit_expr_post_order(call)
-            if not (name := callee_of(call, model)) or name not in kernels:
-                return call
-            results = list(tensors_in(call.ty_args[0]))
-            places = updated_by(call)
-            new = [kind for n, kind in enumerate(results) if not places or places[n] < 0]
-            hooks.add(hook := Hook(name, len(new), tuple(n for n in places if n >= 0)))
-            if not places:
-                return relax.call_dps_packed(hook.name, call.args[1], new)
-            # One more output, of one element, since TVM cannot make a call with none.
-            new.append(relax.TensorType((1,), "int32"))
-            made = self.builder_.emit(relax.call_dps_packed(hook.name, call.args[1], new))
-            fresh = (relax.TupleGetItem(made, n) for n in range(hook.outputs))
-            parts = [call.args[1].fields[n] if n >= 0 else next(fresh) for n in places]
-            return parts[0] if len(parts) == 1 else relax.Tuple(parts)
+    def divert(builder: Any, call: Node) -> Node | None:
+        if not isinstance(call, tvm.ir.Call) or (name := callee_of(call, model)) not in kernels:
+            return None
+        results = list(tensors_in(call.ty_args[0]))
+        places = updated_by(call)
+        new = [kind for n, kind in enumerate(results) if not places or places[n] < 0]
+        hook = Hook(str(name), len(new), tuple(n for n in places if n >= 0))
+        hooks.add(hook)
+        if not places:
+            return relax.call_dps_packed(hook.name, call.args[1], new)
+        # One more output, of one element, since TVM cannot make a call with none.
+        new.append(relax.TensorType((1,), "int32"))
+        made = builder.emit(relax.call_dps_packed(hook.name, call.args[1], new))
+        fresh = (relax.TupleGetItem(made, n) for n in range(hook.outputs))
+        parts = [call.args[1].fields[n] if n >= 0 else next(fresh) for n in places]
+        return parts[0] if len(parts) == 1 else relax.Tuple(parts)
 
-    graphs = {name: Divert(model).visit_expr(model[name]) for name in graph_names(model)}
-    called = {str(var.name_hint) for var in find(list(graphs.values()), tvm.ir.GlobalVar)}
-    called |= set(function_names(model)) - set(kernels)
-    kept = graphs | {name: model[name] for name in function_names(model) if name in called}
-    return tvm.IRModule({model.get_global_var(name): f for name, f in kept.items()}), hooks
+    diverted = rewrite(model, divert)
+    still_called = {str(var.name_hint) for var in find_in_graphs(diverted, tvm.ir.GlobalVar)}
+    for name in set(kernels) - still_called:
+        del diverted[name]
+    return diverted, hooks
 
 
 def call_numpy(function: np.ufunc, *tensors: Any) -> None:

@@ -18,6 +18,7 @@ from mlckit.ir.nodes import Node, constant, key, substitute
 from mlckit.ir.program import Module, callee_of, function_names
 from mlckit.ir.records import Array
 from mlckit.library.legalize import as_scheduled
+from mlckit.models.rewriting import rewrite
 from mlckit.models.run import VirtualMachine, updated_by
 
 _PREFETCH_BYTES = 512  # how far ahead of its loads a product asks for weights
@@ -47,21 +48,17 @@ def with_fused_layer(module: Module) -> Module:
     layer = module.get_global_var("layer")
     kernel, updated = _as_one_kernel(module[layer], module)
 
-    @relax.expr_functor.mutator
-    class CallTheKernel(relax.PyExprMutator):  # type: ignore[misc]
-        def visit_call_(self, call: Node) -> Node:
-            call = self.visit_expr_post_order(call)
-            if not call.op.same_as(layer):
-                return call
-            types = [call.ty, *(call.args[n].ty for n in updated)]
-            fused = relax.call_tir_inplace(layer_kernel, list(call.args), [-1, *updated], types)
-            return self.builder_.emit(fused)[0]
-
     builder = relax.BlockBuilder(module)
     layer_kernel = builder.add_func(as_scheduled(kernel), "fused_layer")
-    module = builder.get()
-    module["main"] = CallTheKernel(module).visit_expr(module["main"])
-    return relax.transform.DeadCodeElimination()(module)
+
+    def call_the_kernel(builder: Any, call: Node) -> Node | None:
+        if not isinstance(call, tvm.ir.Call) or not call.op.same_as(layer):
+            return None
+        types = [call.ty, *(call.args[n].ty for n in updated)]
+        fused = relax.call_tir_inplace(layer_kernel, list(call.args), [-1, *updated], types)
+        return builder.emit(fused)[0]
+
+    return relax.transform.DeadCodeElimination()(rewrite(builder.get(), call_the_kernel))
 
 
 def _with_prefetches(module: Module) -> Module:

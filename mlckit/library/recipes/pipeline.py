@@ -18,15 +18,19 @@ from tvm import relax, te, tirx, topi
 from mlckit.core.kernel import build
 from mlckit.core.steps import Schedule
 from mlckit.ir.nodes import Node, constant, find, key, op_name, variables
-from mlckit.ir.program import Module, as_module, function_names, graph_names, with_main
+from mlckit.ir.program import Module, as_module, function_names, with_main
 from mlckit.ir.records import Array
 from mlckit.library.legalize import as_scheduled
 from mlckit.library.recipes import packed, stages
 from mlckit.measure.machine import Processor
 from mlckit.models.operators import legalized
-
-# Given the builder and an expression, a rule returns its replacement, or None to keep it.
-Rule = Callable[[Any, Node], Node | None]
+from mlckit.models.rewriting import (
+    Rule,
+    bindings_of,
+    find_in_graphs,
+    require_operands_first,
+    rewrite,
+)
 
 # The operators that may become channels-last. TVM's rules for some others change their values.
 ANY_LAYOUT = (
@@ -38,23 +42,7 @@ ANY_LAYOUT = (
 
 
 def _rewrite(module: Module, rule: Rule) -> Module:
-    """Apply a rule to each call and tuple item of the module's graphs, operands first."""
-
-    @relax.expr_functor.mutator
-    class Rewriter(relax.PyExprMutator):  # type: ignore[misc]
-        def visit_call_(self, expr: Node) -> Node:
-            expr = self.builder_.normalize(self.visit_expr_post_order(expr))
-            replacement = rule(self.builder_, expr)
-            return expr if replacement is None else replacement
-
-        visit_tuple_getitem_ = visit_call_
-
-    rewriter = Rewriter(module)
-    for name in graph_names(module):
-        rewriter.builder_.update_func(
-            module.get_global_var(name), rewriter.visit_expr(module[name])
-        )
-    return _without_dead_code(rewriter.builder_.get())
+    return _without_dead_code(rewrite(module, rule))
 
 
 def _without_dead_code(module: Module) -> Module:
@@ -95,13 +83,14 @@ def fold_constants(module: Module) -> Module:
     They run together, as one guarded model. TVM's FoldConstant compiles each by itself, and would
     fold an index that is out of bounds into stray memory.
     """
+    require_operands_first(module)
     module = _fold_views(module)
     if _may_change_operands(module):
         return module
     func = module["main"]
     known: dict[int, Node] = {}  # the bindings, by their variables' keys
     used = variables(func.body.body)
-    for binding in (binding for block in func.body.blocks for binding in block.bindings):
+    for binding in bindings_of(func):
         operands = variables(binding.value)
         if _is_plain_operator(binding) and operands <= known.keys():
             known[key(binding.var)] = binding
@@ -139,7 +128,7 @@ def _is_plain_operator(binding: Node) -> bool:
 
 def _may_change_operands(module: Module) -> bool:
     """Return whether a graph calls a kernel or a function, which could write to a shared value."""
-    calls = find([module[name] for name in graph_names(module)], tvm.ir.Call)
+    calls = find_in_graphs(module, tvm.ir.Call)
     return bool(find(calls, tvm.ir.GlobalVar, relax.ExternFunc))
 
 
@@ -197,7 +186,7 @@ def fold_batch_norm(module: Module) -> Module:
 
 def convert_to_channels_last(module: Module) -> Module:
     """Give every image the layout NHWC, so that one vector holds several channels of a pixel."""
-    calls = find([module[name] for name in graph_names(module)], tvm.ir.Call)
+    calls = find_in_graphs(module, tvm.ir.Call)
     convolutions = [call for call in calls if op_name(call) == "nn.conv2d"]
     if not convolutions or not all(
         isinstance(call.args[1], tvm.ir.GenericConst) and _has_fixed_shape(call)

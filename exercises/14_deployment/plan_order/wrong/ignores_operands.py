@@ -1,6 +1,6 @@
 # It sorts the calls by size, so some come before the calls whose results they read.
 # Expected: error
-# Says: is not defined
+# Says: which is only computed later
 import math
 
 import tvm
