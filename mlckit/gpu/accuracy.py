@@ -100,11 +100,9 @@ def with_error_in(module: Module, name: str) -> Module:
         return (value + tirx.Select(bound < 1e30, error, 0 * phase)).astype(node.ty.dtype)
 
     func = module["main"]
-    result = module.clone()
     body = tvm_ffi.structural_map(func.body, [(tvm.ir.Call, with_error), (tirx.Div, with_error)])
     params = [frequency, phase, *func.params]
-    result["main"] = tirx.PrimFunc(params, body, func.ret_type, func.attrs)
-    return result
+    return programs.with_main(module, tirx.PrimFunc(params, body, func.ret_type, func.attrs))
 
 
 def _allowance(request: RunRequest) -> Iterator[Stage | Allowance]:
@@ -122,24 +120,21 @@ def _allowance(request: RunRequest) -> Iterator[Stage | Allowance]:
     graph = KernelByKernel(model) if model else None
     compiled: dict[object, tuple[Module, Executable]] = {}
 
-    def run(kernel: str, call: Call, name: str, signs: Signs) -> Sequence[Array]:
-        """Run a kernel with an error in one function. One lowering serves for all signs."""
-        identity = kernel, call.sizes, name
-        if identity not in compiled:
-            module = with_error_in(call.module, name)
-            compiled[identity] = module, backend.compile(module)
-        module, executable = compiled[identity]
-        given = [*(np.asarray(number, "float32") for number in signs), *call.given]
-        return executable.run(Call(module, parameters(module), given)).arrays[len(signs) :]
-
     def results(name: str, signs: Signs) -> Sequence[Array]:
-        if not graph:
-            return run("main", call, name, signs)[call.first_result :]
+        """Run the program with an error in one function. One lowering serves for all signs."""
 
-        def run_kernel(kernel: str, inner: Call, _: Sequence[Array]) -> Sequence[Array]:
-            return apply_in_place_updates(inner, run(kernel, inner, name, signs))
+        def run(kernel: str, inner: Call, *_: object) -> Sequence[Array]:
+            identity = kernel, inner.sizes, name
+            if identity not in compiled:
+                module = with_error_in(inner.module, name)
+                compiled[identity] = module, backend.compile(module)
+            module, executable = compiled[identity]
+            given = [*(np.asarray(number, "float32") for number in signs), *inner.given]
+            arrays = executable.run(Call(module, parameters(module), given)).arrays[len(signs) :]
+            return apply_in_place_updates(inner, arrays) if graph else arrays
 
-        return graph.run(call, run_kernel).arrays[call.first_result :]
+        arrays = graph.run(call, run).arrays if graph else run("main", call)
+        return arrays[call.first_result :]
 
     exact = results("no function", _BIASED[0])
     errors = [np.zeros(array.shape) for array in exact]

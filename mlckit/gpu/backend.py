@@ -166,11 +166,8 @@ class Sim(Gpu):
         # No limit on shared memory or vectors applies: in float64 a program needs more of both.
         if refusal := limits.too_large_to_simulate(call.cost):
             raise KernelError([refusal])
-        arrays = call.arrays()
-        Simulator(call.module, lower(call.module, readable=True)).run(
-            arrays, len(call.given), inputs=0
-        )
-        return arrays[call.first_result :]
+        simulator = Simulator(call.module, lower(call.module, readable=True))
+        return simulator.run(call.given, inputs=0).arrays[call.first_result :]
 
 
 class SimulatedCode(GpuCode):
@@ -265,9 +262,14 @@ def _facts(device: str) -> dict[str, Any]:
     # A driver may start a helper that outlives the script. With pipes, we would wait for that too.
     with TemporaryFile() as output, TemporaryFile() as errors:
         command = [sys.executable, script.__file__, device]
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": errors}
         try:
-            status = subprocess.call(command, timeout=_PROBE_SECONDS, **streams)
+            status = subprocess.call(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=errors,
+                timeout=_PROBE_SECONDS,
+            )
         except subprocess.TimeoutExpired:
             advice = f"It gave no answer in {_PROBE_SECONDS} s."
             return {"cause": "the driver fails", "advice": advice}

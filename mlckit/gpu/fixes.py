@@ -28,8 +28,8 @@ from mlckit.gpu.records import (
     Store,
     Var,
     While,
-    bodies_of,
     buffers_read,
+    map_bodies,
     names_read,
     roots_of,
     statements_in,
@@ -37,7 +37,7 @@ from mlckit.gpu.records import (
 from mlckit.gpu.simulator.dataflow import DataFlow
 from mlckit.gpu.simulator.machine import ATOMIC_VERB
 from mlckit.gpu.simulator.run import Simulator
-from mlckit.gpu.simulator.threads import Actor, Bug
+from mlckit.gpu.simulator.threads import Bug
 from mlckit.ir.findings import Finding, Unsupported
 
 _MAX_EDITS = 3  # for one race
@@ -57,24 +57,14 @@ class _Edit:
     obstacle: str = ""  # why a simpler edit would not work
 
 
+@dataclass
 class FixFinder:
-    """Tries edits to one program on the inputs of one call.
+    """Tries edits to one program on the inputs of one call."""
 
-    `prepare` returns a simulator for the program with no loops unrolled, `simulate` returns the
-    bugs in one run, and `runs` is the budget of runs.
-    """
-
-    def __init__(
-        self,
-        prepare: Callable[[], Simulator],
-        simulate: Callable[[Simulator], list[Bug]],
-        runs: int,
-        is_tirx: bool,
-    ) -> None:
-        self._prepare = prepare
-        self._simulate = simulate
-        self._runs_left = runs
-        self._is_tirx = is_tirx
+    prepare: Callable[[], Simulator]  # for the program with no loops unrolled
+    simulate: Callable[[Simulator], list[Bug]]
+    runs_left: int
+    is_tirx: bool
 
     def with_advice(self, finding: Finding, bug: Bug) -> Finding:
         """Return a bug's finding, with the advice that fixed the bug in a trial run."""
@@ -87,19 +77,19 @@ class FixFinder:
     @cached_property
     def _baseline(self) -> tuple[Simulator, list[Bug]] | None:
         """The simulator and the bugs of the unedited program, or None if it cannot be tried."""
-        if self._runs_left < 2:
+        if self.runs_left < 2:
             return None
-        simulator = self._prepare()
+        simulator = self.prepare()
         bugs = self._try(simulator)
         return None if bugs is None else (simulator, bugs)
 
     def _try(self, simulator: Simulator) -> list[Bug] | None:
         """Return a program's bugs, or None if it is unsupported or the budget is spent."""
-        if self._runs_left <= 0:
+        if self.runs_left <= 0:
             return None
-        self._runs_left -= 1
+        self.runs_left -= 1
         try:
-            return self._simulate(simulator)
+            return self.simulate(simulator)
         except Unsupported:
             return None
 
@@ -108,7 +98,7 @@ class FixFinder:
         if not self._baseline or not (same := _matching(bug, self._baseline[1])):
             return finding
         simulator = self._baseline[0]
-        kernel = simulator.kernel_with(same.actor.at)
+        kernel = same.kernel
         launch = next(
             s
             for s in statements_in(simulator.functions["main"].body)
@@ -135,7 +125,7 @@ class FixFinder:
         while race and len(made) < _MAX_EDITS:
             step = self._next_edit(simulator, race, known)
             if not step:
-                return _COMBINE if _loses_updates(simulator, race, known) else _general_advice(race)
+                return _COMBINE if _loses_updates(race, known) else _general_advice(race)
             edit, simulator, race = step
             made.append(edit)
         if race or not made:
@@ -150,11 +140,10 @@ class FixFinder:
 
         Returns the edit, the edited simulator, and any other race that remains on the same buffer.
         """
-        kernel = simulator.kernel_with(race.actor.at)
-        for edit in self._edits(kernel.body, race):
-            edited = simulator.with_body(kernel, edit.body)
+        for edit in self._edits(race):
+            edited = simulator.with_body(race.kernel, edit.body)
             bugs = self._try(edited)
-            if bugs is None or _loses_updates(edited, race, bugs):
+            if bugs is None or _loses_updates(race, bugs):
                 continue
             if not all(_matching(bug, known) or bug.kind == "benign-race" for bug in bugs):
                 continue
@@ -163,8 +152,9 @@ class FixFinder:
                 return edit, edited, left
         return None
 
-    def _edits(self, body: Body, race: Bug) -> Iterator[_Edit]:
+    def _edits(self, race: Bug) -> Iterator[_Edit]:
         """Yield the edits that might end a race, with the simplest first."""
+        body = race.kernel.body
         first, second = race.actors
         if first.at is second.at and (atomic := _as_atomic(first.at)):
             advice = "Several threads add to this element, "
@@ -172,9 +162,9 @@ class FixFinder:
             yield _Edit(_replaced(body, first.at, atomic), advice)
         if first.block != second.block:
             return
-        call = "T.cuda.cta_sync()" if self._is_tirx else 'T.tvm_storage_sync("shared")'
+        call = "T.cuda.cta_sync()" if self.is_tirx else 'T.tvm_storage_sync("shared")'
         for_block = Barrier(call, "block")
-        placed = list(_barrier_placements(body, first, second, for_block))
+        placed = list(_barrier_placements(race, for_block))
         yield from placed
         for n, edit in enumerate(placed):
             conditions = [s for s in _path_to(edit.body, for_block) if isinstance(s, If)]
@@ -182,11 +172,9 @@ class FixFinder:
                 continue
             obstacle = f"{call} would hang inside the condition of line {conditions[-1].line}, "
             obstacle += "which not every thread of the block passes."
-            if self._is_tirx:
-                for_warp = Evaluate("T.cuda.warp_sync()", Op("cuda.warp_sync", (), "int32"))
-                yield replace(
-                    list(_barrier_placements(body, first, second, for_warp))[n], obstacle=obstacle
-                )
+            if self.is_tirx:
+                for_warp = Evaluate("T.cuda.warp_sync()", Op("cuda.warp_sync"))
+                yield replace(list(_barrier_placements(race, for_warp))[n], obstacle=obstacle)
             moved = _hoisted(edit.body, for_block)
             if moved is not None:
                 advice = f"{edit.advice} Close the condition before that call, "
@@ -199,23 +187,20 @@ class FixFinder:
                 yield _Edit(moved, advice, obstacle)
 
 
-def _loses_updates(simulator: Simulator, race: Bug, bugs: list[Bug]) -> bool:
+def _loses_updates(race: Bug, bugs: list[Bug]) -> bool:
     """Return whether racing threads update one element and all store the same value.
 
     This looks like a benign race, but loses updates, as in an unsynchronised counter.
     """
-    for bug in bugs:
-        is_same = bug.buffer == race.buffer and bug.actor.line == race.actor.line
-        if is_same and bug.kind == "benign-race":
-            flows = map(DataFlow, simulator.functions.values())
-            return any(flow.is_update(bug.actor.at) for flow in flows)
-    return False
+    benign = replace(race, kind="benign-race")
+    alike = (bug for bug in bugs if bug.identity == benign.identity)
+    return any(DataFlow(bug.kernel).is_update(bug.actor.at) for bug in alike)
 
 
-def _barrier_placements(
-    body: Body, first: Actor, second: Actor, barrier: Statement
-) -> Iterator[_Edit]:
-    """Yield an edit for each position at which a barrier would separate two accesses."""
+def _barrier_placements(race: Bug, barrier: Statement) -> Iterator[_Edit]:
+    """Yield an edit for each position at which a barrier would separate a race's accesses."""
+    body = race.kernel.body
+    first, second = race.actors
     if first.event == second.event:
         if isinstance(first.at, Store) and first.verb != second.verb:
             advice = f"Read into a variable, then call {barrier.text}, and only then write."
@@ -247,7 +232,7 @@ def _barrier_placements(
 
 def _lines(one: Statement, other: Statement) -> tuple[int, int]:
     """Return the lines of two statements in the outermost function in which they differ."""
-    pairs = zip((*one.callers, one.line), (*other.callers, other.line), strict=False)
+    pairs = zip(one.lines, other.lines, strict=False)
     return next((pair for pair in pairs if pair[0] != pair[1]), (one.line, other.line))
 
 
@@ -273,7 +258,7 @@ def _general_advice(race: Bug) -> str:
 def _signature(race: Bug) -> object:
     """Return a value that is equal for two races between the same two source lines."""
     first, second = race.actors
-    return first.event == second.event, [(a.at.callers, a.line, a.verb) for a in (first, second)]
+    return first.event == second.event, [(a.at.lines, a.verb) for a in race.actors]
 
 
 def _matching(bug: Bug, others: list[Bug]) -> Bug | None:
@@ -305,8 +290,7 @@ def _replaced(body: Body, target: Statement, *new: Statement) -> Body:
         if statement is target:
             result += new
         elif _path_to((statement,), target):
-            inside = {name: _replaced(b, target, *new) for name, b in bodies_of(statement).items()}
-            result.append(replace(statement, **inside))  # type: ignore[arg-type]
+            result.append(map_bodies(statement, lambda inner: _replaced(inner, target, *new)))
         else:
             result.append(statement)
     return tuple(result)
@@ -315,7 +299,7 @@ def _replaced(body: Body, target: Statement, *new: Statement) -> Body:
 def _with_barrier_inside(body: Body, store: Store, barrier: Statement) -> Body:
     """Split a store into computing its value, waiting at a barrier, and writing."""
     value = Var(f"the value for store {id(store)}", store.place.dtype)
-    read = Let(store.text, value, store.value, line=store.line, callers=store.callers)
+    read = Let(store.text, value, store.value, lines=store.lines)
     return _replaced(body, store, read, barrier, replace(store, value=value))
 
 
@@ -336,7 +320,7 @@ def _as_atomic(store: Statement) -> Statement | None:
     if INSTRUCTIONS["cuda.atomic_add"].problem(arguments):
         return None
     call = Op("cuda.atomic_add", (Address(store.place), terms[0]), store.place.dtype)
-    return Evaluate(store.text, call, line=store.line, callers=store.callers)
+    return Evaluate(store.text, call, lines=store.lines)
 
 
 def _hoisted(body: Body, barrier: Statement) -> Body | None:
@@ -363,14 +347,10 @@ def _split_condition(body: Body, condition: If, barrier: Statement) -> Body:
     for waits, group in groupby(body, lambda statement: bool(_path_to((statement,), barrier))):
         if not waits:
             result.append(replace(condition, then=tuple(group)))
-            continue
-        statement = next(group)
-        if isinstance(statement, For):
-            result.append(
-                replace(statement, body=_split_condition(statement.body, condition, barrier))
-            )
+        elif (statement := next(group)) is barrier:
+            result.append(barrier)
         else:
-            result.append(statement)
+            result.append(map_bodies(statement, lambda b: _split_condition(b, condition, barrier)))
     return tuple(result)
 
 
@@ -387,16 +367,17 @@ def _without_returns(body: Body, skipped: set[str]) -> Body:
     def edit(node: Any) -> Any:
         if _is_return(node):
             return Evaluate(node.text, ZERO)
-        if isinstance(node, Store) and node.place.memory in skipped:
-            return Evaluate(node.text, edit(node.value))
-        if isinstance(node, Store):
-            return replace(node, value=edit(node.value))
-        if isinstance(node, Place) and node.memory in skipped:
-            return Const(0, node.dtype)
-        if isinstance(node, tuple):
-            return tuple(map(edit, node))
-        if isinstance(node, Statement | Op | Place):
-            return replace(node, **{f.name: edit(getattr(node, f.name)) for f in fields(node)})
+        match node:
+            case Store() if node.place.memory in skipped:
+                return Evaluate(node.text, edit(node.value))
+            case Store():
+                return replace(node, value=edit(node.value))
+            case Place() if node.memory in skipped:
+                return Const(0, node.dtype)
+            case tuple():
+                return tuple(map(edit, node))
+            case Statement() | Op() | Place():
+                return replace(node, **{f.name: edit(getattr(node, f.name)) for f in fields(node)})
         return node
 
     return tuple(map(edit, body))

@@ -26,6 +26,7 @@ from mlckit.gpu.lowered_expressions import (
 from mlckit.gpu.lowering import TILE_OPERATION, kernels_of, lines_as_written, loops_as_written
 from mlckit.gpu.records import (
     Allocate,
+    Allocations,
     Barrier,
     Body,
     Declare,
@@ -41,8 +42,8 @@ from mlckit.gpu.records import (
     Store,
     Var,
     While,
-    bodies_of,
     bytes_of,
+    map_bodies,
 )
 from mlckit.ir import nodes
 from mlckit.ir.findings import Unsupported
@@ -67,10 +68,8 @@ def read_functions(lowered: Module, module: Module) -> dict[str, Function]:
     """
     source = _Source(lines_as_written(module), loops_as_written(module), _pool_offsets(module))
     sizes = dynamic_bytes(lowered)
-    functions = {str(var.name_hint): func for var, func in lowered.functions_items()}
-    return {
-        name: _Reader(f, source, sizes.get(name, 0)).read(name) for name, f in functions.items()
-    }
+    names = ["main", *kernels_of(lowered)]
+    return {name: _Reader(lowered[name], source, sizes.get(name, 0)).read(name) for name in names}
 
 
 def read_host(lowered: Module) -> Function:
@@ -81,11 +80,11 @@ def read_host(lowered: Module) -> Function:
 def footprints(lowered: Module) -> dict[str, Footprint]:
     """Return the memory that each kernel allocates, by the kernel's name."""
 
-    def sizes(name: str, scope: str) -> tuple[tuple[str, int], ...]:
+    def sizes(name: str, scope: str) -> Allocations:
         # A pool of dynamic shared memory is declared with size 0, and the launch gives its size.
         default = at_launch.get(name, 0) if scope == "shared.dyn" else 0
         buffers = [allocation.buffer for allocation in find(lowered[name].body, tirx.AllocBuffer)]
-        return tuple(
+        return Allocations(
             (str(buffer.name), size_of(buffer) * max(1, buffer.dtype.bits // 8) or default)
             for buffer in buffers
             if re.fullmatch(scope, buffer.scope())
@@ -171,23 +170,6 @@ def _copies_onto_itself(stmt: Node) -> bool:
     )
 
 
-def _with_source(body: Body, text: str, place: SourcePlace, is_deep: bool) -> Body:
-    """Give statements a source text and location.
-
-    `is_deep` also gives them to nested statements.
-    """
-    *callers, line = (line for line, _ in place)
-    result = []
-    for statement in body:
-        changes = {
-            name: _with_source(inner, text, place, is_deep)
-            for name, inner in bodies_of(statement).items()
-            if is_deep
-        }
-        result.append(replace(statement, text=text, line=line, callers=tuple(callers), **changes))
-    return tuple(result)
-
-
 class _Reader(ExpressionReader):
     """Converts the statements of one lowered function to records."""
 
@@ -210,39 +192,46 @@ class _Reader(ExpressionReader):
         if thread := thread_of(stmt):
             self.axes[key(thread[0])] = thread[1]
             self.print.rename(thread[0], thread[1])
-        place = nodes.place_of(stmt)
         if thread or isinstance(stmt, tirx.SeqStmt | tirx.AttrStmt):
             inside = tuple(line for child in children(stmt) for line in self.body(child))
-            return self.annotated(stmt, inside) if isinstance(stmt, tirx.AttrStmt) else inside
-        if isinstance(stmt, tirx.AllocBuffer):
-            return () if key(stmt.buffer) in self.constants else self.allocation(stmt.buffer)
-        if isinstance(stmt, tirx.DeclBuffer):
-            return self.declaration(stmt)
-        if isinstance(stmt, tirx.For):
-            keys = (
-                (str(stmt.loop_var.name), nodes.place_of(inner)) for inner, _ in nodes.walk(stmt)
-            )
-            place = next(filter(None, map(self.source.loops.get, keys)), ())
-        read = self.statement(stmt)
-        if place in self.source.lines:
-            return _with_source(
-                read, self.source.lines[place], place, isinstance(stmt, tirx.Evaluate)
-            )
-        return read
+            return self.annotated(stmt, inside)
+        place = nodes.place_of(stmt)
+        match stmt:
+            case tirx.AllocBuffer():
+                return () if key(stmt.buffer) in self.constants else self.allocation(stmt.buffer)
+            case tirx.DeclBuffer():
+                return self.declaration(stmt)
+            case tirx.For():
+                name = str(stmt.loop_var.name)
+                keys = ((name, nodes.place_of(inner)) for inner, _ in nodes.walk(stmt))
+                place = next(filter(None, map(self.source.loops.get, keys)), ())
+        return self.located(self.statement(stmt), place, isinstance(stmt, tirx.Evaluate))
 
-    def annotated(self, attr: Node, inside: Body) -> Body:
-        """Apply an attribute to the records inside it.
+    def located(self, body: Body, place: SourcePlace, is_deep: bool) -> Body:
+        """Give statements the text and the lines of a place in the source, if it is known.
+
+        `is_deep` also gives them to nested statements.
+        """
+        if place not in self.source.lines:
+            return body
+        if is_deep:
+            body = tuple(map_bodies(s, lambda b: self.located(b, place, is_deep)) for s in body)
+        lines = tuple(line for line, _ in place)
+        return tuple(replace(s, text=self.source.lines[place], lines=lines) for s in body)
+
+    def annotated(self, stmt: Node, inside: Body) -> Body:
+        """Apply a statement's attribute, if it has one, to the records inside it.
 
         TVM represents a software pipeline's commits and waits as attributes.
         """
-        if attr.attr_key == "async_commit_queue_scope":
-            commit = Op("ptx.cp_async_commit_group", (), "int32")
-            return *inside, Evaluate("commit the copies", commit)
-        if attr.attr_key == "async_wait_inflight_count":
-            wait = Op("ptx.cp_async_wait_group", (self.expr(attr.value),), "int32")
+        attribute = getattr(stmt, "attr_key", "")
+        if attribute == "async_commit_queue_scope":
+            return *inside, Evaluate("commit the copies", Op("ptx.cp_async_commit_group"))
+        if attribute == "async_wait_inflight_count":
+            wait = Op("ptx.cp_async_wait_group", (self.expr(stmt.value),))
             return Evaluate("wait for the copies", wait), *inside
-        if attr.attr_key == TILE_OPERATION and (place := nodes.place_of(attr)) in self.source.lines:
-            return _with_source(inside, self.source.lines[place], place, is_deep=True)
+        if attribute == TILE_OPERATION:
+            return self.located(inside, nodes.place_of(stmt), is_deep=True)
         return inside
 
     def statement(self, stmt: Node) -> Body:
@@ -252,34 +241,29 @@ class _Reader(ExpressionReader):
         if _copies_onto_itself(stmt):
             return ()
         text = self.print.header(stmt)
-        if isinstance(stmt, tirx.Bind):
-            return self.binding(stmt.var, stmt.value, text)
-        if isinstance(stmt, tirx.BufferStore) and key(stmt.buffer) in self.constants:
-            return self.binding(stmt.buffer, stmt.value, text)
-        if isinstance(stmt, tirx.BufferStore):
-            place = self.place(stmt.buffer, stmt.indices)
-            return (Store(text, place, self.expr(stmt.value)),)
-        if isinstance(stmt, tirx.IfThenElse):
-            test = self.expr(stmt.condition)
-            then = self.body(stmt.then_case)
-            otherwise = () if stmt.else_case is None else self.body(stmt.else_case)
-            return (If(text, test, then, otherwise),)
-        if isinstance(stmt, tirx.For):
-            var = Var(self.print.define(stmt.loop_var))
-            start = self.expr(stmt.min)
-            step = ONE if stmt.step is None else self.expr(stmt.step)
-            return (For(text, var, start, self.expr(stmt.extent), step, self.body(stmt.body)),)
-        if isinstance(stmt, tirx.While):
-            return (While(text, self.expr(stmt.condition), self.body(stmt.body)),)
-        if not isinstance(stmt, tirx.Evaluate):
-            raise Unsupported(f"a {type(stmt).__name__} statement")
-        call = stmt.value
-        name = op_name(stmt.value)
-        if name == "tvm_storage_sync":
-            return (Barrier(text, "warp" if call.args[0].value == "warp" else "block"),)
-        if name == "call_ffi_kernel":
-            return (self.launch(call),)
-        return read_call(self, call, text)
+        match stmt:
+            case tirx.Bind():
+                return self.binding(stmt.var, stmt.value, text)
+            case tirx.BufferStore() if key(stmt.buffer) in self.constants:
+                return self.binding(stmt.buffer, stmt.value, text)
+            case tirx.BufferStore():
+                return (Store(text, self.place(stmt.buffer, stmt.indices), self.expr(stmt.value)),)
+            case tirx.IfThenElse():
+                return (If(text, self.expr(stmt.condition), *map(self.body, children(stmt))),)
+            case tirx.For():
+                var = Var(self.print.define(stmt.loop_var))
+                start = self.expr(stmt.min)
+                step = ONE if stmt.step is None else self.expr(stmt.step)
+                return (For(text, var, start, self.expr(stmt.extent), step, self.body(stmt.body)),)
+            case tirx.While():
+                return (While(text, self.expr(stmt.condition), self.body(stmt.body)),)
+            case tirx.Evaluate(value=call) if op_name(call) == "tvm_storage_sync":
+                return (Barrier(text, "warp" if call.args[0].value == "warp" else "block"),)
+            case tirx.Evaluate(value=call) if op_name(call) == "call_ffi_kernel":
+                return (self.launch(call),)
+            case tirx.Evaluate(value=call):
+                return read_call(self, call, text)
+        raise Unsupported(f"a {type(stmt).__name__} statement")
 
     def binding(self, var: Node, value: Node, text: str) -> Body:
         """Convert a variable's definition. For a pointer, only the offset is kept at run time."""
@@ -315,9 +299,9 @@ class _Reader(ExpressionReader):
 
     def declaration(self, stmt: Node) -> Body:
         """Convert a view of another buffer. Only a part of a pool becomes a buffer of its own."""
-        if stmt.buffer.scope() == "tmem":
-            raise Unsupported(f"{stmt.buffer.name}, which is in Blackwell's tensor memory")
         buffer = stmt.buffer
+        if buffer.scope() == "tmem":
+            raise Unsupported(f"{buffer.name}, which is in Blackwell's tensor memory")
         base = self.untyped_address(stmt.data)
         first = self.source.pool_offsets.get(str(buffer.name))
         if base.memory not in self.pools or first is None or base.start != ZERO:

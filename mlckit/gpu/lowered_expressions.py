@@ -36,8 +36,8 @@ from mlckit.ir.kernels import ptx_results
 from mlckit.ir.nodes import Node, constant, key, op_name, operands
 from mlckit.ir.printer import Printer, ptx_parts
 
-ZERO = Const(0, "int32")
-ONE = Const(1, "int32")
+ZERO = Const(0)
+ONE = Const(1)
 _ADDS_BYTES = ("ptr_byte_offset", "handle_add_byte_offset", "ptx.addr")
 _SAME_ADDRESS = ("buffer_data", "reinterpret", "cuda.cvta_generic_to_shared")
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
@@ -69,7 +69,7 @@ def advanced(place: Place, elements: Expr) -> Place:
     if place.start == ZERO:
         return replace(place, start=elements)
     terms = cast(place.start, "int32"), cast(elements, "int32")
-    return replace(place, start=Op("Add", terms, "int32"))
+    return replace(place, start=Op("Add", terms))
 
 
 def retyped(place: Place, dtype: str) -> Place:
@@ -97,32 +97,32 @@ class ExpressionReader:
 
     def expr(self, node: Node) -> Expr:
         """Convert an expression to a record of the expression's declared type."""
-        value = self._promoted(node)
-        return cast(value, element_type(node.ty.dtype))
+        return cast(self._promoted(node), element_type(node.ty.dtype))
 
     def _promoted(self, node: Node) -> Expr:
         """Convert an expression with C++'s integer promotion, which may widen its type."""
-        if not isinstance(node.ty, tvm.ir.PrimType) or self.is_pointer(node):
+        if self.is_pointer(node):
             raise Unsupported(f"the address {self.print(node)}, used as a number")
         dtype = element_type(node.ty.dtype)
         lanes = node.ty.dtype.lanes
-        if isinstance(node, tirx.Var):
-            return Var(self.axes.get(key(node)) or self.print.define(node), dtype)
-        if isinstance(node, tvm.ir.TensorLoad) and key(node.source) in self.constants:
-            return Var(self.print.define(node.source), dtype)
-        if isinstance(node, tvm.ir.TensorLoad):
-            return self.place(node.source, node.indices)
-        if isinstance(node, tirx.Let):
-            return self.expr(nodes.substitute(node.body, {key(node.var): node.value}))
-        if isinstance(node, tirx.IntImm | tirx.FloatImm):
-            return Const(node.value, dtype)
-        if isinstance(node, tvm.ir.Call):
-            return self.call(node)
-        if isinstance(node, tirx.Shuffle):
-            return self._shuffle(node, dtype)
+        match node:
+            case tirx.Var():
+                return Var(self.axes.get(key(node)) or self.print.define(node), dtype)
+            case tvm.ir.TensorLoad() if key(node.source) in self.constants:
+                return Var(self.print.define(node.source), dtype)
+            case tvm.ir.TensorLoad():
+                return self.place(node.source, node.indices)
+            case tirx.Let():
+                return self.expr(nodes.substitute(node.body, {key(node.var): node.value}))
+            case tirx.IntImm() | tirx.FloatImm():
+                return Const(node.value, dtype)
+            case tvm.ir.Call():
+                return self.call(node)
+            case tirx.Shuffle():
+                return self._shuffle(node, dtype)
         name = type(node).__name__
         args = operands(node)
-        if lanes > 1 or not any(_is_narrow(arg) for arg in args):
+        if lanes > 1 or not any(map(_is_narrow, args)):
             return Op(name, tuple(map(self.expr, args)), dtype, lanes)
         values = tuple(
             cast(self._promoted(arg), "int32") if _is_narrow(arg) else self.expr(arg)
@@ -130,7 +130,7 @@ class ExpressionReader:
         )
         if isinstance(node, (tirx.Cast, *_COMPARISONS)):
             return Op(name, values, dtype)
-        result = Op(name, values, "int32")
+        result = Op(name, values)
         # TVM keeps a signed quotient in a variable, unless it divides by a constant.
         is_kept = name == "FloorDiv" and dtype.startswith("int") and constant(node.b) is None
         return cast(result, dtype) if is_kept else result
@@ -161,17 +161,13 @@ class ExpressionReader:
             raise Unsupported(f"a call to {self.print.callee(call)}")
         values = tuple(map(self.argument, args))
         if not str(call.ty).isalnum() or str(call.ty) == "void":
-            return Op(name, values, "int32")
+            return Op(name, values)
         return Op(name, values, element_type(call.ty.dtype), call.ty.dtype.lanes)
 
     def load(self, pointer: Node, space: str, dtype: str, lanes: int) -> Op:
         """Return a PTX load of `lanes` elements through a pointer."""
-        return Op(
-            "ptx.ld",
-            (self.argument(pointer), _string(space), _string(dtype), _int(lanes)),
-            dtype,
-            lanes,
-        )
+        args = self.argument(pointer), _string(space), _string(dtype), Const(lanes)
+        return Op("ptx.ld", args, dtype, lanes)
 
     def argument(self, node: Node) -> Expr:
         """Convert an argument of an intrinsic, which may be a string, a pointer or a number."""
@@ -185,12 +181,13 @@ class ExpressionReader:
             return True
         if str(node.ty.dtype) != "uint32":
             return False
-        if isinstance(node, tirx.Add):
-            return self.is_pointer(node.a) or self.is_pointer(node.b)
-        if isinstance(node, tvm.ir.Call):
-            return op_name(node) in ("cuda.cvta_generic_to_shared", "ptx.addr")
-        if isinstance(node, tvm.ir.TensorLoad):
-            return key(node.source) in self.constants and key(node.source) in self.pointers
+        match node:
+            case tirx.Add():
+                return self.is_pointer(node.a) or self.is_pointer(node.b)
+            case tvm.ir.Call():
+                return op_name(node) in ("cuda.cvta_generic_to_shared", "ptx.addr")
+            case tvm.ir.TensorLoad():
+                return key(node.source) in self.constants and key(node.source) in self.pointers
         return key(node) in self.pointers
 
     def address(self, pointer: Node) -> Place:
@@ -262,8 +259,8 @@ def read_call(reader: ExpressionReader, call: Node, text: str) -> Body:
             Address(advanced(reader.address(args[n]), reader.expr(args[n + 1]))) for n in (0, 2)
         )
         size = reader.expr(args[4])
-        read = Op("Select", (reader.expr(args[5]), size, ZERO), "int32") if args[5:] else size
-        return (Evaluate(text, Op("copy", (target, source, size, read, _string("ca")), "int32")),)
+        read = Op("Select", (reader.expr(args[5]), size, ZERO)) if args[5:] else size
+        return (Evaluate(text, Op("copy", (target, source, size, read, _string("ca")))),)
     if name == "cuda.ldg" and len(args) > 2:
         *targets, source, dtype, _, _ = args
         value = reader.load(source, "global", element_type(dtype.value), len(targets))
@@ -284,7 +281,7 @@ def _times(index: Expr, factor: int) -> Expr:
     """Multiply an index by a constant."""
     if factor == 1 or index == ZERO:
         return index
-    return Op("Mul", (index, _int(factor)), "int32")
+    return Op("Mul", (index, Const(factor)))
 
 
 def _advanced_by_bytes(place: Place, amount: Expr) -> Place:
@@ -313,10 +310,6 @@ def _string(text: str) -> Const:
     return Const(text, "str")
 
 
-def _int(value: int) -> Const:
-    return Const(value, "int32")
-
-
 def _pair(place: Place, dtype: str) -> Place:
     """Return the place of two adjacent elements of `dtype` at an address."""
     place = retyped(place, dtype)
@@ -341,7 +334,7 @@ def _store_lanes(value: Op, places: list[Place], call: Node, text: str) -> Body:
     vector = Var(f"the result of call {key(call)}", value.dtype)
     statements: list[Statement] = [Let(text, vector, value)]
     for n, place in enumerate(places):
-        lane = Op("Lane", (vector, _int(n)), value.dtype)
+        lane = Op("Lane", (vector, Const(n)), value.dtype)
         statements.append(Store(text, place, _as_register(lane, place.dtype)))
     return tuple(statements)
 
@@ -377,29 +370,22 @@ def _ptx_operation(
     args: tuple[Expr, ...]
     if name == "ptx.ld":
         return reader.load(inputs[0], space, dtypes[0], results)
-    if name == "ptx.st":
+    if name == "ptx.st":  # it has the arguments of a load, and then the value
         value = _vector(reader, inputs[1:], dtypes[0])
-        args = (
-            reader.argument(inputs[0]),
-            _string(space),
-            _string(dtypes[0]),
-            _int(value.lanes),
-            value,
-        )
-        return Op(name, args, "int32")
+        return Op(name, (*reader.load(inputs[0], space, dtypes[0], value.lanes).args, value))
     if name == "ptx.ldmatrix":
-        args = reader.argument(inputs[0]), _int(results), Const("trans" in words, "bool")
+        args = reader.argument(inputs[0]), Const(results), Const("trans" in words, "bool")
         return Op(name, args, "uint32", results)
     if name == "ptx.mma":
         steps = 2 if "m16n8k16" in words else 1
         a = _vector(reader, inputs[: 2 * steps], "uint32")
         b = _vector(reader, inputs[2 * steps : 3 * steps], "uint32")
         sums = _vector(reader, inputs[3 * steps :], "float32")
-        return Op(name, (a, b, sums, _string(dtypes[1]), _int(8 * steps)), "float32", 4)
+        return Op(name, (a, b, sums, _string(dtypes[1]), Const(8 * steps)), "float32", 4)
     args = tuple(map(reader.argument, inputs))
     if name == "copy":
         read = args[3] if args[3:] else args[2]
         if op_name(call).endswith("ignore_src"):
-            read = Op("Select", (cast(args[3], "bool"), ZERO, args[2]), "int32")
+            read = Op("Select", (cast(args[3], "bool"), ZERO, args[2]))
         args = *args[:3], read, _string("cg" if "cg" in words else "ca")
-    return Op(name, args, "int32")
+    return Op(name, args)

@@ -122,9 +122,8 @@ def device_source(lowered: Module, language: str = "cuda") -> str:
     """Return the source code of a lowered program's kernels."""
     kernels = tvm.IRModule(kernels_of(lowered))
     passes = tirx.transform
-    with next(iter(kernels.functions.values())).attrs[
-        "target"
-    ]:  # the target says if it has these types
+    target = next(iter(kernels.functions.values())).attrs["target"]
+    with target:  # it says whether the device has these types
         kernels = passes.BF16StorageLegalize()(passes.FP8StorageLegalize()(kernels))
     kernels = tirx.get_tir_pipeline("s_tir")[2]()(kernels)
     with source_only():
@@ -149,11 +148,12 @@ def with_index_tests(module: Module) -> Module:
     and is wrapped in an attribute so that a finding can quote it.
     """
     func = module["main"]
+    accesses = tvm.ir.TensorLoad, tirx.BufferStore
     vectorized = [f for f in find(func.body, tirx.For) if f.kind == tirx.ForKind.VECTORIZED]
-    in_vectors = set(map(key, find(vectorized, tvm.ir.TensorLoad, tirx.BufferStore)))
+    in_vectors = set(map(key, find(vectorized, *accesses)))
 
-    def tested(access: Node, buffer: Node, indices: Node) -> Node:
-        if key(access) in in_vectors or len(indices) < 2:
+    def tested(buffer: Node, indices: Node) -> Node:
+        if len(indices) < 2:
             return indices
         # The test evaluates the indices again, so they must have no cost and no side effect.
         reads_memory = any(load.source.scope() != "local" for load in loads(indices))
@@ -162,13 +162,12 @@ def with_index_tests(module: Module) -> Module:
         test = tirx.call_pure_extern("int32", INDEX_TEST, *indices, *buffer.shape)
         return [*indices[:-1], indices[-1] + test]
 
-    def load(old: Node) -> Node:
+    def checked(old: Node) -> Node:
         if key(old) in in_vectors:
-            return old  # a new load would make a new store around it, which is not in the set
-        return old.source[tuple(tested(old, old.source, old.indices))]
-
-    def store(old: Node) -> Node:
-        indices = tested(old, old.buffer, old.indices)
+            return old
+        if isinstance(old, tvm.ir.TensorLoad):
+            return old.source[tuple(tested(old.source, old.indices))]
+        indices = tested(old.buffer, old.indices)
         return tirx.BufferStore(old.buffer, old.value, indices, span=old.span)
 
     def marked(call: Node) -> Node:
@@ -178,12 +177,12 @@ def with_index_tests(module: Module) -> Module:
                 first = [axis.min for axis in tile.region]
                 last = [axis.min + axis.extent - 1 for axis in tile.region]
                 for corner in (first, last):
-                    pointer = tirx.address_of(tile.source[tuple(tested(tile, tile.source, corner))])
+                    pointer = tirx.address_of(tile.source[tuple(tested(tile.source, corner))])
                     tests.append(tirx.Evaluate(tirx.call_extern("int32", REGION_TEST, pointer)))
         body = tirx.SeqStmt([*tests, call]) if tests else call
         return tirx.AttrStmt(0, TILE_OPERATION, tirx.const(0), body, span=call.span)
 
-    rules = [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store), (tirx.TilePrimitiveCall, marked)]
+    rules = [(accesses, checked), (tirx.TilePrimitiveCall, marked)]
     return with_body(module, func, tvm_ffi.structural_map(func.body, rules))
 
 

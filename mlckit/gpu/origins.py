@@ -73,12 +73,11 @@ class Origins:
     """The buffer shapes and the stores of one program, for describing its lowered kernels."""
 
     def __init__(self, module: Module) -> None:
-        own = buffer_names(module)
+        self._own = buffer_names(module)
         shaped = module["main"]
         if not is_tirx(shaped):  # TIRx buffers already have their final shapes
             shaped = lower(module, readable=True, until="FlattenBuffer")["main"]
-        self.layouts = {str(b.name): layout_of(b) for b in _buffers(shaped) if str(b.name) in own}
-        self._own = own
+        self.layouts = {t.name: t for t in map(layout_of, _buffers(shaped)) if t.name in self._own}
         show = Printer()
         self._stores = [
             SourceStore(
@@ -105,6 +104,9 @@ class Origins:
 
     def quote(self, statement: Statement) -> str:
         """Return a statement's location and text, such as `line 7:  S[i] = 0`."""
+        if len(statement.lines) > 1:  # it is in an inline helper
+            caller = statement.lines[0]
+            return f"line {statement.line}, called from line {caller}:  {statement.text}"
         if statement.line:
             return f"line {statement.line}:  {statement.text}"
         written = self.source_of(statement)
@@ -112,14 +114,6 @@ class Origins:
             return f"the lowered kernel:  {statement.text}"
         where = f'block "{written.block}"' if written.block else "the line"
         return f"{where}:  {written.text}"
-
-    def quote_with_caller(self, statement: Statement) -> str:
-        """Quote a statement, and name the line that calls it if it is in an inline helper."""
-        if statement.callers:
-            return (
-                f"line {statement.line}, called from line {statement.callers[0]}:  {statement.text}"
-            )
-        return self.quote(statement)
 
 
 def barriers_added(module: Module) -> list[str]:
@@ -136,8 +130,8 @@ def barriers_added(module: Module) -> list[str]:
     statements = [stmt for stmt, _ in walk(synchronised.body)]
     lines = []
     for n, stmt in enumerate(statements):
-        call = stmt.value if isinstance(stmt, tirx.Evaluate) else None
-        if isinstance(call, tvm.ir.Call) and op_name(call) == "tvm_storage_sync" and not stmt.span:
+        is_barrier = isinstance(stmt, tirx.Evaluate) and _calls(stmt.value, "tvm_storage_sync")
+        if is_barrier and not stmt.span:
             doing = (
                 s for s in statements[n + 1 :] if isinstance(s, tirx.BufferStore | tirx.Evaluate)
             )
@@ -176,8 +170,8 @@ def read_tiles(module: Module) -> dict[str, dict[str, list[Tile]]]:
     found = {}
     for number, (with_shapes, flat, reused) in enumerate(zip(*stages, strict=False)):
         layouts = defaultdict[str, set[Tile]](set)
-        for buffer in _accessed_buffers(with_shapes):
-            layouts[str(buffer.name)].add(layout_of(buffer))
+        for layout in map(layout_of, _accessed_buffers(with_shapes)):
+            layouts[layout.name].add(layout)
         memories = defaultdict[str, list[Tile]](list)
         for own, host in zip(_accessed_buffers(flat), _accessed_buffers(reused), strict=False):
             for layout in layouts.pop(str(own.name), ()):
@@ -190,6 +184,11 @@ def block_name(path: Path) -> str:
     """Return the name of the innermost TensorIR block on a path, or "" if there is none."""
     names = [str(s.block.name_hint) for s in path if isinstance(s, s_tir.SBlockRealize)]
     return names[-1] if names and names[-1] != "root" else ""
+
+
+def _calls(node: Node, name: str) -> bool:
+    """Return whether a node is a call to the operator with this name."""
+    return isinstance(node, tvm.ir.Call) and op_name(node) == name
 
 
 def _buffers(func: Node) -> list[Node]:
@@ -223,11 +222,8 @@ def _kernels(stmt: Node) -> Iterator[Node]:
 def _accessed_buffers(stmt: Node) -> Iterator[Node]:
     """Yield the buffer of each load, each store and each pointer passed to a tensor core."""
     for node in find(stmt, tvm.ir.TensorLoad, tirx.BufferStore, tvm.ir.Call):
-        if isinstance(node, tirx.BufferStore):
-            yield node.buffer
-        elif isinstance(node, tvm.ir.TensorLoad):
-            yield node.source
-        elif op_name(node) == "tvm_access_ptr":
-            data = node.args[1]
-            if isinstance(data, tvm.ir.Call) and op_name(data) == "buffer_data":
-                yield data.args[0]
+        match node:
+            case tirx.BufferStore(buffer=buffer) | tvm.ir.TensorLoad(source=buffer):
+                yield buffer
+            case _ if op_name(node) == "tvm_access_ptr" and _calls(node.args[1], "buffer_data"):
+                yield node.args[1].args[0]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 
 from mlckit.core import limits, sanitizer
-from mlckit.core.arrays import LOOP_EXTENTS, arguments, unwritten_output
+from mlckit.core.arrays import LOOP_EXTENTS, unwritten_output
 from mlckit.core.backend import Outcome, Reordered, ShowProgress
 from mlckit.core.guard import is_fatal
 from mlckit.core.sanitizer import sanitize
@@ -29,7 +29,6 @@ from mlckit.ir.findings import Finding, KernelError, Unsupported, element, sort_
 from mlckit.ir.kernels import is_tirx, short_reason
 from mlckit.ir.program import Module
 from mlckit.ir.records import Array
-from mlckit.ir.signature import parameters
 
 # The budget for trying fixes before they are advised.
 _SECONDS_FOR_ADVICE = 5
@@ -84,7 +83,6 @@ class GpuProgram:
     def __init__(self, module: Module) -> None:
         self.module = module
         self.cost = read_cost(module)
-        self._params = parameters(module)
         self.is_tirx = is_tirx(module["main"])
         self._indices_are_right = False
         findings = list(check_bindings(module))
@@ -160,11 +158,10 @@ class GpuProgram:
         """
         if refusal := limits.too_large_to_simulate(self.cost):
             return Outcome((refusal,))
-        arrays = arguments(self._params, given)
         try:
-            run = self.simulator.run(arrays, len(given), inputs, watcher, show_progress)
+            run = self.simulator.run(given, inputs, watcher, show_progress)
             findings = self._findings(run, given, inputs, BY_NUMBER)
-            outcome = Outcome(findings, arrays, tuple(run.launches), unread=run.unread)
+            outcome = Outcome(findings, run.arrays, tuple(run.launches), unread=run.unread)
             # Adding in another order changes only the rounding, which only a check looks at.
             order_matters = self.simulator.has_atomics if inputs else run.used_an_atomics_result
             if order_matters and not (watcher or is_fatal(findings)):
@@ -175,20 +172,19 @@ class GpuProgram:
             return Outcome((refusal,), cannot_follow=str(construct))
         if {finding.kind for finding in outcome.findings} == {"unsupported"}:
             return Outcome(outcome.findings, cannot_follow="threads that wait for each other")
-        return replace(outcome, excused_a_race=run.excused_a_race)
+        return replace(outcome, excused_a_race=any(bug.kind == "benign-race" for bug in run.bugs))
 
     def _in_other_orders(self, outcome: Outcome, given: Sequence[Array], inputs: int) -> Outcome:
         """Run again with the atomics in other orders, since a GPU guarantees no order."""
         reordered = []
         for order in (REVERSED, SHUFFLED):
-            arrays = arguments(self._params, given)
-            run = self.simulator.run(arrays, len(given), inputs, order=order)
+            run = self.simulator.run(given, inputs, order=order)
             findings = self._findings(run, given, inputs, order)
             if is_fatal(findings):
                 when = f"This is when threads reach the atomics {order}, as on a GPU they may."
                 findings = tuple(replace(f, evidence=f"{f.evidence}\n{when}") for f in findings)
                 return replace(outcome, findings=findings)
-            reordered.append(Reordered(order, arrays))
+            reordered.append(Reordered(order, run.arrays))
         return replace(outcome, reordered=reordered)
 
     def _findings(
@@ -197,7 +193,7 @@ class GpuProgram:
         """Return the findings for a run's bugs and unwritten outputs, with tested advice."""
 
         def simulate(edited: Simulator) -> list[Bug]:
-            return edited.run(arguments(self._params, given), len(given), inputs, order=order).bugs
+            return edited.run(given, inputs, order=order).bugs
 
         def with_loops_as_written() -> Simulator:
             return Simulator(self.module, self._lower(unroll=False), unroll=False)
@@ -206,12 +202,13 @@ class GpuProgram:
         fixes = FixFinder(with_loops_as_written, simulate, min(trials, _MAX_TRIALS), self.is_tirx)
         bugs = [bug for bug in run.bugs if bug.kind != "benign-race"]
         if inputs and not bugs:  # only a check gives warnings, and they would hide an error
-            outputs = {param.name for param in self._params}  # threads may all fill a cache
+            outputs = {
+                param.name for param in self.simulator.params
+            }  # threads may all fill a cache
             bugs = [bug for bug in run.bugs if bug.buffer in outputs][:1]
         findings = [self._explain(bug, fixes) for bug in bugs]
         extents = "the numbers of blocks and threads, the guards" if self.is_tirx else LOOP_EXTENTS
-        for number, mask in run.unwritten.items():
-            findings.append(unwritten_output(self._params[number].name, mask, extents))
+        findings += [unwritten_output(name, mask, extents) for name, mask in run.unwritten.items()]
         return sort_findings(findings)
 
     @cached_property
@@ -259,7 +256,7 @@ def _explain_bug(bug: Bug, origins: Origins) -> Finding:
     index = list(bug.indices) or (layout and layout.index(bug.index))
     place = element(buffer, index) if index else f"an element of {buffer}"
     access = f"{actor.verb} {place}"
-    quote = origins.quote_with_caller
+    quote = origins.quote
     evidence = f"In {quote(actor.at)}"
     match bug.kind:
         case "race" | "benign-race" | "signalled" if other := bug.other:
@@ -282,7 +279,7 @@ def _explain_bug(bug: Bug, origins: Origins) -> Finding:
             cause = f"reads {bug.index} bytes for a copy of {bug.size}"
             advice = f"The number of bytes to read must be from 0 to {bug.size}."
         case "masks-differ":
-            cause = f"gives a {actor.verb} the mask {bug.detail}, but a lane in it gives another"
+            cause = f"gives a {actor.verb} the mask {bug.index:#x}, but a lane in it gives another"
             advice = "Every lane that a mask names must give that same mask."
         case "unwaited-copy" if other := bug.other:
             copier = "its own" if other.name == actor.name else f"{other.name}'s"
@@ -298,7 +295,7 @@ def _explain_bug(bug: Bug, origins: Origins) -> Finding:
                     "All 32 threads of a warp take each such step. Move it out of the condition."
                 )
         case "outside-mask":
-            cause = f"takes part in a {actor.verb}, but its lane is not in the mask {bug.detail}"
+            cause = f"takes part in a {actor.verb}, but its lane is not in the mask {bug.index:#x}"
             advice = "The mask needs a bit for each lane that takes part: 0xFFFFFFFF for all 32."
         case "partial-warp":
             cause = "is the last of a warp with fewer than 32 threads, which tensor cores need"

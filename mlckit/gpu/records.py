@@ -4,10 +4,10 @@ The records hold no TVM objects, so they are cheap to walk, hash and edit. Every
 and every pointer has been resolved to the buffer that it points into.
 """
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Const:
     """A literal. A string argument of an intrinsic has the dtype "str"."""
 
     value: int | float | str
-    dtype: str
+    dtype: str = "int32"
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Op:
     """An operator or a call to an intrinsic."""
 
     name: str  # a node's class, such as "Add", or an intrinsic, such as "exp"
-    args: tuple["Expr", ...]
-    dtype: str  # the type of one lane
+    args: tuple["Expr", ...] = ()
+    dtype: str = "int32"  # the type of one lane
     lanes: int = 1
 
 
@@ -82,9 +82,13 @@ class Statement:
     """
 
     text: str
-    line: int = field(default=0, kw_only=True)  # in the source, if it was written by hand
-    # For a statement in an inline helper, the lines of the calls, starting with the kernel's own.
-    callers: tuple[int, ...] = field(default=(), kw_only=True)
+    # In an inline helper, the lines of the calls come first, starting with the kernel's own.
+    lines: tuple[int, ...] = field(default=(0,), kw_only=True)
+
+    @property
+    def line(self) -> int:
+        """The statement's line in the source, or 0 if it was not written by hand."""
+        return self.lines[-1]
 
     @cached_property
     def children(self) -> "Body":
@@ -138,7 +142,7 @@ class If(Statement):
 
     test: Expr
     then: Body
-    otherwise: Body
+    otherwise: Body = ()
 
 
 @dataclass(frozen=True)
@@ -210,32 +214,40 @@ class Function(Statement):
         return {name for inner in statements_in(self.body) for name in names_written(inner)}
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """The memory that one kernel allocates, as (buffer name, bytes) pairs for each scope."""
-
-    static: tuple[tuple[str, int], ...]  # static shared memory
-    dynamic: tuple[tuple[str, int], ...]  # dynamic shared memory, which the launch asks for
-    local: tuple[tuple[str, int], ...]
-    unplaced: tuple[tuple[str, int], ...]  # global memory, which a kernel cannot allocate
+class Allocations(list[tuple[str, int]]):
+    """The name and the bytes of each buffer that a kernel allocates in one scope."""
 
     @property
-    def dynamic_bytes(self) -> int:
-        return sum(size for _, size in self.dynamic)
+    def bytes(self) -> int:
+        return sum(size for _, size in self)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} takes {size:,}" for name, size in self)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory that one kernel allocates."""
+
+    static: Allocations  # static shared memory
+    dynamic: Allocations  # dynamic shared memory, which the launch asks for
+    local: Allocations
+    unplaced: Allocations  # global memory, which a kernel cannot allocate
 
     @property
     def shared_bytes(self) -> int:
-        return sum(size for _, size in self.static) + self.dynamic_bytes
-
-    @property
-    def local_bytes(self) -> int:
-        return sum(size for _, size in self.local)
+        return self.static.bytes + self.dynamic.bytes
 
 
 def bodies_of(statement: Statement) -> dict[str, Body]:
     """Return the bodies directly inside a statement, keyed by field name."""
     names = ("then", "otherwise", "body")
     return {name: getattr(statement, name) for name in names if hasattr(statement, name)}
+
+
+def map_bodies(statement: Statement, edit: Callable[[Body], Any]) -> Statement:
+    """Return a copy of a statement in which each body has been edited."""
+    return replace(statement, **{name: edit(body) for name, body in bodies_of(statement).items()})
 
 
 def statements_in(body: Body) -> Iterator[Statement]:
@@ -263,17 +275,14 @@ def names_read(*roots: Expr) -> set[str]:
     """Return the variables and buffers that some expressions mention."""
     return {
         node.name if isinstance(node, Var) else node.memory
-        for root in roots
-        for node in subexpressions(root)
+        for node in subexpressions(*roots)
         if isinstance(node, Var | Place)
     }
 
 
 def buffers_read(*roots: Expr) -> set[str]:
     """Return the buffers that some expressions load from or point into."""
-    return {
-        node.memory for root in roots for node in subexpressions(root) if isinstance(node, Place)
-    }
+    return {node.memory for node in subexpressions(*roots) if isinstance(node, Place)}
 
 
 def bytes_of(dtype: str) -> int:
@@ -283,8 +292,7 @@ def bytes_of(dtype: str) -> int:
 
 def expressions_in(statement: Statement) -> Iterator[Expr]:
     """Yield every expression that a statement evaluates itself, ignoring its body."""
-    for root in roots_of(statement):
-        yield from subexpressions(root)
+    return subexpressions(*roots_of(statement))
 
 
 def roots_of(statement: Statement) -> tuple[Expr, ...]:
@@ -303,11 +311,11 @@ def roots_of(statement: Statement) -> tuple[Expr, ...]:
     return ()
 
 
-def subexpressions(expr: Expr) -> Iterator[Expr]:
-    """Yield an expression and all expressions nested in it."""
-    yield expr
-    for operand in operands_of(expr):
-        yield from subexpressions(operand)
+def subexpressions(*roots: Expr) -> Iterator[Expr]:
+    """Yield some expressions and all expressions nested in them."""
+    for root in roots:
+        yield root
+        yield from subexpressions(*operands_of(root))
 
 
 def operands_of(expr: Expr) -> tuple[Expr, ...]:
@@ -328,24 +336,10 @@ def used_axes(extents: Dim3) -> Dim3:
     return tuple(extents[: last + 1])
 
 
-def coordinates(number: int, extents: Dim3) -> Dim3:
-    """Convert a block's or a thread's number to its coordinates along the `used_axes`."""
-    found = []
-    for extent in used_axes(extents):
-        number, line_chart = divmod(number, extent)
-        found.append(int(line_chart))
-    return tuple(found)
-
-
-def number_at(place: Sequence[int], extents: Dim3) -> int:
-    """Convert a block's or a thread's coordinates to its number. x changes fastest."""
-    return int(sum(line_chart * math.prod(extents[:axis]) for axis, line_chart in enumerate(place)))
-
-
-def position(place: Sequence[int]) -> str:
-    """Format coordinates for messages and views, as `5` or `(5, 0)`."""
-    text = ", ".join(map(str, place))
-    return text if len(place) == 1 else f"({text})"
+def position(number: int, extents: Dim3) -> str:
+    """Format a block's or a thread's number as coordinates along the `used_axes`, as `(5, 0)`."""
+    first, *others = map(int, np.unravel_index(number, used_axes(extents), order="F"))
+    return str((first, *others) if others else first)
 
 
 @dataclass(frozen=True)

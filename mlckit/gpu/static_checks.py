@@ -65,11 +65,13 @@ _REDUCTIONS = ("cuda.warp_reduce", "cuda.cta_reduce")
 
 def check_bindings(module: Module) -> Iterator[Finding]:
     """Yield findings about a program's thread bindings and launch sizes, before lowering."""
-    if is_tirx(module["main"]) and (call := missing_call(module["main"])):
+    func = module["main"]
+    by_hand = is_tirx(func)
+    if by_hand and (call := missing_call(func)):
         advice = "Start with T.device_entry(), then T.cta_id([blocks]) and T.thread_id([threads])."
         yield _binding_error(f"This kernel never calls {call}, so it cannot be launched.", advice)
         return
-    if has_nested_kernel(module["main"]):
+    if has_nested_kernel(func):
         advice = 'Give each its own `with T.attr({"tirx.device_entry": True}):`, equally indented.'
         yield _binding_error("One kernel starts inside another.", advice)
         return
@@ -85,7 +87,7 @@ def check_bindings(module: Module) -> Iterator[Finding]:
         return
     yield from _check_placement(stores, module)
     for kernel in {binding.kernel for binding in real}:
-        yield from _check_extents([b for b in real if b.kernel == kernel], is_tirx(module["main"]))
+        yield from _check_extents([b for b in real if b.kernel == kernel], by_hand)
 
 
 def check_memory(module: Module, lowered: Module) -> Iterator[Finding]:
@@ -113,17 +115,14 @@ def check_memory(module: Module, lowered: Module) -> Iterator[Finding]:
             ("shared", "block", footprint.static, MAX_SHARED_BYTES),
             ("local", "thread", footprint.local, MAX_LOCAL_BYTES),
         ):
-            total = sum(size for _, size in buffers)
-            if total > limit:
-                parts = ", ".join(f"{name} takes {size:,}" for name, size in buffers)
+            if buffers.bytes > limit:
                 yield _limit_error(
-                    f"Each {owner} needs {total:,} bytes of "
-                    f"{scope} memory; the limit is {limit:,}.",
+                    f"Each {owner} needs {buffers.bytes:,} bytes of {scope} memory; "
+                    f"the limit is {limit:,}.",
                     "Use smaller tiles, or compute_at a loop further in.",
-                    f"{parts}.",
+                    f"{buffers}.",
                 )
-        if footprint.static and footprint.dynamic:
-            yield from _check_static_and_dynamic(footprint)
+        yield from _check_static_and_dynamic(footprint)
 
 
 def check_shared_limit(lowered: Module, card: str, limit: int) -> list[Finding]:
@@ -154,7 +153,7 @@ def check_calls(functions: Iterable[Function], module: Module) -> Iterator[Findi
             reductions.add(reduction)
         for problem in filter(None, problems):
             cause = f"CUDA does not allow this use of {name}: {problem.reason}."
-            evidence = f"In {Origins(module).quote_with_caller(statement)}\n"
+            evidence = f"In {Origins(module).quote(statement)}\n"
             evidence += f"The rule is from {INSTRUCTIONS[call.name].source}."
             yield Finding("error", cause, evidence, problem.advice)
             return
@@ -362,14 +361,14 @@ def _check_static_and_dynamic(footprint: Footprint) -> Iterator[Finding]:
     A kernel can opt in to more (cuda.h, on cuFuncSetAttribute), but TVM does so only when the
     dynamic part alone is that large (its cuda_module.cc).
     """
-    static = footprint.shared_bytes - footprint.dynamic_bytes
-    if max(static - 1, footprint.dynamic_bytes) < MAX_SHARED_BYTES < footprint.shared_bytes:
-        parts = ", ".join(f"{name} takes {size:,}" for name, size in footprint.static)
+    static = footprint.static
+    dynamic = footprint.dynamic
+    if max(static.bytes - 1, dynamic.bytes) < MAX_SHARED_BYTES < footprint.shared_bytes:
         yield _limit_error(
             f"Each block needs {footprint.shared_bytes:,} bytes of shared memory; static and "
             f"dynamic together, the limit is {MAX_SHARED_BYTES:,}.",
             'Use smaller tiles, or give them all the scope "shared.dyn".',
-            f"{parts}, and the dynamic part {footprint.dynamic_bytes:,}. TVM asks for a higher "
+            f"{static}, and the dynamic part {dynamic.bytes:,}. TVM asks for a higher "
             "limit only when the dynamic part alone reaches this one.",
         )
 

@@ -21,7 +21,7 @@ from mlckit.core.limits import too_large_to_simulate
 from mlckit.core.report import Counters, Dim3, Launch, findings_text
 from mlckit.gpu.origins import Tile, read_tiles
 from mlckit.gpu.program import GpuProgram
-from mlckit.gpu.records import WARP, Statement, coordinates, number_at, position, used_axes
+from mlckit.gpu.records import WARP, Statement, position, used_axes
 from mlckit.gpu.simulator.recorder import Phase, Recorder, Request, Touches
 from mlckit.gpu.simulator.threads import Actor, LaunchShape, minimum_cost
 from mlckit.ir.cost import read_cost
@@ -38,10 +38,8 @@ Name = int | Sequence[int]  # a block's or a thread's number, or its coordinates
 
 
 _MAX_DATA_BYTES = 700_000
-
-
 _MAX_NUMBERS = 40_000
-
+_compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 COUNTED = "Counted by the simulator. These are not times."
 
@@ -107,18 +105,19 @@ class Threads(Displayed):
         names = dict.fromkeys(name for name, _ in record.touches)
         if buffer not in names:
             raise ValueError(f"This kernel touches {', '.join(names)}, but not {buffer!r}.")
-        block = _number_of("block", block, record.shape.grid, "the grid")
+        shape = record.shape
+        block = _number_of("block", block, shape.grid, "the grid")
         if block not in record.blocks:
-            name = position(coordinates(block, record.shape.grid))
+            name = position(block, shape.grid)
             advice = f"Pass blocks=[{name}] to mk.threads."
-            raise ValueError(f"Block {name} of {record.shape.blocks} was not recorded. {advice}")
-        slots = range(block * record.shape.slots, (block + 1) * record.shape.slots)
+            raise ValueError(f"Block {name} of {shape.blocks} was not recorded. {advice}")
+        slots = range(block * shape.slots, (block + 1) * shape.slots)
         chosen = slots
         if warp is not None:
             _require_among("warp", warp, len(slots) // WARP, "a block")
             chosen = slots[warp * WARP :][:WARP]
         if thread is not None:
-            chosen = slots[_number_of("thread", thread, record.shape.block, "a block") :][:1]
+            chosen = slots[_number_of("thread", thread, shape.block, "a block") :][:1]
         touches = record.touches.get((buffer, verb))
         return touches.elements(chosen) if touches else np.zeros(0, int)
 
@@ -219,10 +218,12 @@ def _number_of(noun: str, name: Any, extents: Dim3, container: str) -> int:
         return int(name)
     if len(name) != len(used) or not all(map(_is_whole, name)):
         raise TypeError(f"A {noun} of this launch has {len(used)} whole coordinates, not {name!r}.")
-    if not all(0 <= line_chart < extent for line_chart, extent in zip(name, used, strict=True)):
-        first, last = (position(coordinates(n, used)) for n in (0, math.prod(used) - 1))
-        raise ValueError(f"There is no {noun} {position(name)}: {container} has {first} to {last}.")
-    return number_at(name, used)
+    try:
+        return int(np.ravel_multi_index(name, used, order="F"))
+    except (TypeError, ValueError):  # NumPy raises the first for an integer beyond 64 bits
+        span = f"{position(0, used)} to {position(math.prod(used) - 1, used)}"
+        wanted = ", ".join(map(str, name))
+        raise ValueError(f"There is no {noun} ({wanted}): {container} has {span}.") from None
 
 
 def _numbers_in(grid: Dim3, blocks: list[Name]) -> list[int]:
@@ -299,8 +300,8 @@ def _picture_json(budget: int, record: Recorder, tiles: dict[str, list[Tile]]) -
     between = {"between": _phases_data(record)}
     while True:
         picture = _picture(record, blocks, tiles)
-        if len(json.dumps(picture, separators=(",", ":"))) <= budget or not blocks:
-            return json.dumps(picture | between, separators=(",", ":"))
+        if len(_compact_json(picture)) <= budget or not blocks:
+            return _compact_json(picture | between)
         blocks = blocks[: len(blocks) // 2]
 
 
@@ -340,14 +341,13 @@ def _picture(record: Recorder, blocks: list[int], tiles: dict[str, list[Tile]]) 
     warps = [number // WARP for number in numbers[::WARP]]
     buffers: dict[str, dict[str, Any]] = {}
     for (name, verb), touches in record.touches.items():
-        drawn = [asdict(_drawable(name, touches, tiles.get(name, [])))]
         requests = filter(None, [*map(touches.costliest.get, warps), touches.worst])
         about = {
             "name": name,
             "space": touches.space,
             "itemsize": touches.itemsize,
             "size": touches.size,
-            "tiles": drawn,
+            "tiles": [asdict(_drawable(name, touches, tiles.get(name, [])))],
         }
         buffers.setdefault(name, about)[verb] = {
             "threads": [of_thread(touches.elements(range(n, n + 1))) for n in numbers],
@@ -396,7 +396,7 @@ def _phases_data(record: Recorder) -> dict[str, Any] | None:
             "buffer": race.buffer,
             "element": race.index,
             "phase": race.actors[1].phase,
-            "accesses": [_access_data(actor, record.shape) for actor in race.actors],
+            "accesses": list(map(_access_data, race.actors)),
         }
     return data
 
@@ -425,10 +425,10 @@ def _run_length_encoded(keys: Array) -> list[int]:
     return list(map(int, np.column_stack([steps[starts], np.diff(starts, append=len(steps))]).flat))
 
 
-def _access_data(actor: Actor, shape: LaunchShape) -> dict[str, Any]:
+def _access_data(actor: Actor) -> dict[str, Any]:
     return {
-        "block": number_at(actor.block, shape.grid),
-        "thread": number_at(actor.thread, shape.block),
+        "block": actor.block,
+        "thread": actor.thread,
         "verb": actor.verb,
         **_line_data(actor.at),
     }

@@ -7,7 +7,8 @@ and this module replays that list on the device. Only the device's worker proces
 import math
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -17,6 +18,7 @@ import numpy as np
 
 from mlckit.core.arrays import MARGIN, binding_of, on_device, overruns, with_margins
 from mlckit.core.backend import EDITED, Backend, Call, Executable, Outcome, Unavailable
+from mlckit.core.report import Dim3
 from mlckit.core.timing import Timer
 from mlckit.core.wire import DeviceFault
 from mlckit.gpu import wgsl
@@ -64,14 +66,12 @@ class Dispatch:
 
 @dataclass(frozen=True)
 class Plan:
-    """All the launches of one call, in order, and the buffers that they need."""
+    """All the launches of one call, in order, and the buffers and shaders that they need."""
 
     params: tuple[str, ...]  # the names of the program's parameters
     scratch: dict[str, int]  # the size in bytes of each intermediate buffer
-    dispatches: tuple[Dispatch, ...]
-
-
-Compiled = tuple[Plan, dict[str, Shader]]
+    dispatches: list[Dispatch]
+    shaders: dict[str, Shader]  # by kernel
 
 
 @dataclass(frozen=True)
@@ -151,25 +151,21 @@ class _WebGpuCode(GpuCode):
 
     def __init__(self, module: Module, backend: WebGpu) -> None:
         super().__init__(module, backend)
-        with _reporting_unsupported():
-            if any(param.is_symbolic or param.scalar for param in parameters(module)):
+        if any(param.is_symbolic or param.scalar for param in parameters(module)):
+            with _reporting_unsupported():
                 wgsl.lower(module)
-            else:
-                _compiled(programs.save(module), backend)
+        else:
+            _compiled(programs.save(module), backend)
 
     def run(self, call: Call) -> Outcome:
         arrays = call.arrays()
-        _BoundCall(*self._compile_for(call), arrays).once()
+        _BoundCall(_compiled(programs.save(call.module), self.backend), arrays).once()
         return Outcome(overruns(call.params, arrays), arrays)
 
     def timer(self, call: Call) -> Timer:
-        run = _BoundCall(*self._compile_for(call), call.arrays())
+        run = _BoundCall(_compiled(programs.save(call.module), self.backend), call.arrays())
         run.seconds(1)  # a driver may compile at the first launch
         return run.seconds
-
-    def _compile_for(self, call: Call) -> Compiled:
-        with _reporting_unsupported():
-            return _compiled(programs.save(call.module), self.backend)
 
 
 def _past_a_limit(kind: str, cause: str, evidence: str = "") -> KernelError:
@@ -183,13 +179,13 @@ def _reporting_unsupported() -> Iterator[None]:
     try:
         yield
     except Unsupported as construct:
-        cause = f"WebGPU cannot run {construct}."
-        raise _past_a_limit("unsupported", cause) from None
+        raise _past_a_limit("unsupported", f"WebGPU cannot run {construct}.") from None
 
 
 @lru_cache(maxsize=256)
-def _compiled(saved: str, backend: WebGpu) -> Compiled:
-    """Plan a saved module's launches and compile its shaders. Raises KernelError or Unsupported."""
+@_reporting_unsupported()
+def _compiled(saved: str, backend: WebGpu) -> Plan:
+    """Plan a saved module's launches and compile its shaders. Raises KernelError."""
     module = programs.load(saved)
     lowered = wgsl.lower(module)
     params = parameters(module)
@@ -204,7 +200,8 @@ def _compiled(saved: str, backend: WebGpu) -> Compiled:
     try:
         for name in sorted({dispatch.kernel for dispatch in plan.dispatches} - set(texts)):
             raise ShaderError(f"It must keep the line:  // Function: {name}")
-        return plan, {name: _compile_shader(name, text) for name, text in texts.items()}
+        shaders = {name: _compile_shader(name, text) for name, text in texts.items()}
+        return replace(plan, shaders=shaders)
     except ShaderError as error:
         if not backend.edit:
             raise Unsupported(error.construct) from None
@@ -255,15 +252,15 @@ def _plan_of(lowered: Module, params: Sequence[Param]) -> Plan:
         StatementCompiler(host, launch).body(main.body)()
     except StopSimulation:
         raise Unsupported("a launch that depends on the values in a buffer") from None
-    return Plan(main.params, scratch, tuple(dispatches))
+    return Plan(main.params, scratch, dispatches, {})
 
 
 def _split_kernels(source: str) -> dict[str, str]:
     """Split the text of `kernel.source()` into one WGSL module for each kernel name."""
     parts = re.split(_HEADING, source)
-    kernels = dict[str, str]()
+    kernels = defaultdict[str, str](str)
     for name, text in zip(parts[1::2], parts[2::2], strict=True):
-        kernels[name] = kernels.get(name, "") + text
+        kernels[name] += text
     return kernels
 
 
@@ -282,9 +279,7 @@ def _compile_shader(name: str, text: str) -> Shader:
     try:
         return _compile(name, text)
     except ShaderError:
-        with (
-            _device_errors_are_fatal()
-        ):  # a device that is lost refuses every kernel, even this one
+        with _device_errors_are_fatal():  # a lost device refuses every kernel, even this one
             _compile("nothing", "@compute @workgroup_size(1) fn nothing() {}")
         with suppress(ShaderError):
             return _compile(name, _with_safe_names(text))
@@ -321,7 +316,7 @@ class _BoundCall:
     """One call's arrays on the device, bound to the launches that use them."""
 
     @_device_errors_are_fatal()
-    def __init__(self, plan: Plan, shaders: Mapping[str, Shader], arrays: Sequence[Array]) -> None:
+    def __init__(self, plan: Plan, arrays: Sequence[Array]) -> None:
         self._device = open_device()
         self._arrays = arrays
         usage = "STORAGE|COPY_SRC"
@@ -341,12 +336,13 @@ class _BoundCall:
             )
             self._bindings[name] = {"buffer": scratch}
         self._steps = [
-            self._bind(each, shaders[each.kernel]) for each in plan.dispatches if each.shape.blocks
+            self._bind(each, *plan.shaders[each.kernel])
+            for each in plan.dispatches
+            if each.shape.blocks
         ]
 
-    def _bind(self, dispatch: Dispatch, shader: Shader) -> tuple[Any, Any, tuple[int, int, int]]:
+    def _bind(self, dispatch: Dispatch, pipeline: Any, layout: Any) -> tuple[Any, Any, Dim3]:
         """Return the pipeline, the bind group and the workgroup counts for one launch."""
-        pipeline, layout = shader
         # The kernel numbers its blocks along x and then z, and skips those past the last.
         width, height, depth = dispatch.shape.grid
         blocks = width * depth

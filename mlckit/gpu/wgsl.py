@@ -29,7 +29,7 @@ from mlckit.ir.nodes import (
     thread_of,
     walk,
 )
-from mlckit.ir.program import Module
+from mlckit.ir.program import Module, with_main
 from mlckit.ir.signature import written_buffers
 
 _TYPES = ("float32", "float16", "int32", "uint32")
@@ -215,7 +215,5 @@ def _with_bytes_in_words(module: Module) -> Module:
 
     rules = [(tirx.Cast, from_word), (tvm.ir.TensorRegion, all_words)]
     params = [words.get(key(param), param) for param in func.params]
-    result = module.clone()
     body = tvm_ffi.structural_map(func.body, rules)
-    result["main"] = tirx.PrimFunc(params, body, func.ret_type, func.attrs)
-    return result
+    return with_main(module, tirx.PrimFunc(params, body, func.ret_type, func.attrs))

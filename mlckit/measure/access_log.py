@@ -5,9 +5,6 @@ from dataclasses import dataclass
 
 from tvm import DataType, tirx
 
-from mlckit.core.limits import MAX_ELEMENTS, too_large
-from mlckit.ir.cost import Cost
-from mlckit.ir.findings import Finding
 from mlckit.ir.nest import loop_id
 from mlckit.ir.nodes import Node, find, key, loads, loops_in, walk
 from mlckit.ir.program import Module
@@ -16,8 +13,6 @@ from mlckit.ir.rewriter import Access, Code, Rewriter, as_int64, load, sequence,
 from mlckit.ir.signature import parameters, shape_of
 
 MAX_CACHE_LINES = 2**22
-
-MAX_TRACED_STATEMENTS = 3 * 10**8  # by `mk.accesses`
 
 
 @dataclass(frozen=True)
@@ -192,13 +187,3 @@ class _Tracer(Rewriter):
         ]
         code += when(tirx.NE(load(self.tags, first), tag), slow)
         return code, tirx.NE(carry, tag)
-
-
-def too_large_to_trace(cost: Cost) -> Finding | None:
-    """Return a finding if a program is too large for `mk.accesses`."""
-    if cost.statements <= MAX_TRACED_STATEMENTS and cost.elements <= MAX_ELEMENTS:
-        return None
-    return too_large(
-        f"The loops run {cost.statements:,} statements on {cost.elements:,} elements; "
-        f"tracing allows {MAX_TRACED_STATEMENTS:,} and {MAX_ELEMENTS:,}."
-    )

@@ -22,6 +22,7 @@ from mlckit.core.compiling import CpuCode, this_processor
 from mlckit.core.display import Displayed, Table, data_url, render
 from mlckit.core.folding import rows_of_animation
 from mlckit.core.inputs import with_inputs
+from mlckit.core.limits import MAX_ELEMENTS, too_large
 from mlckit.core.listing import NestPicture, nest_text
 from mlckit.core.sanitizer import sanitize
 from mlckit.core.steps import Schedule, current_listing
@@ -33,11 +34,10 @@ from mlckit.ir.program import Module, Program, isolated, pick_function
 from mlckit.ir.records import Array, Loop, Nest, Param, Statement, describe
 from mlckit.ir.rewriter import PIPELINE
 from mlckit.ir.signature import parameters, specialize
-from mlckit.measure.access_log import Cache, Traced, TraceOptions, add_tracing, too_large_to_trace
+from mlckit.measure.access_log import Cache, Traced, TraceOptions, add_tracing
 
 MAX_INDICES = 2**25  # from one call of `reads` or `writes`
-
-
+MAX_STATEMENTS = 3 * 10**8
 MAX_FRAMES = 300_000
 _MAX_DATA_BYTES = 700_000
 WINDOW = 64  # elements a side
@@ -154,9 +154,8 @@ class Accesses(Displayed):
             if len(others) < len(loops):
                 own_frames = np.flatnonzero(frames[:, 0] == number)
                 mix = np.random.default_rng(0).integers(2**62, size=len(others))
-                iteration = (
-                    frames[own_frames][:, others] @ mix
-                )  # one number for the other loops' values
+                # One number stands for the values of the other loops.
+                iteration = frames[own_frames][:, others] @ mix
                 _, first, group = np.unique(iteration, return_index=True, return_inverse=True)
                 times[own_frames] = own_frames[first][group]
         order = np.argsort(times, kind="stable")
@@ -342,8 +341,14 @@ def _require_traceable(module: Module, given: list[Array]) -> None:
 
 
 def _require_small(module: Module) -> None:
-    if refusal := too_large_to_trace(read_cost(module)):
-        raise KernelError([refusal])
+    """Raise KernelError if a program is too large to trace."""
+    cost = read_cost(module)
+    if cost.statements > MAX_STATEMENTS or cost.elements > MAX_ELEMENTS:
+        reason = (
+            f"The loops run {cost.statements:,} statements on {cost.elements:,} elements; "
+            f"tracing allows {MAX_STATEMENTS:,} and {MAX_ELEMENTS:,}."
+        )
+        raise KernelError([too_large(reason)])
 
 
 def _misses_table(accesses: Accesses) -> Table:

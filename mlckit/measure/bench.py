@@ -182,7 +182,7 @@ def bench(
         counters = {label: _count(kernel, inputs) for label, kernel in simulated.items()}
         left_out = tuple(label for label in entries if label not in simulated)
         return Counts(counters, left_out, backend.note)
-    given = {label: _inputs_for(kernel, inputs) for label, kernel in kernels.items()}
+    given = {label: inputs_for(kernel, inputs) for label, kernel in kernels.items()}
     calls = {label: kernel.prepare(given[label]) for label, kernel in kernels.items()}
     timers = {
         label: timer_of(kernels[label], calls[label])
@@ -275,7 +275,8 @@ def speed_ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return statistics.median(their / our for our, their in zip(ours, theirs, strict=False))
 
 
-def _inputs_for(kernel: Kernel, inputs: Sequence[Any] | None) -> Sequence[Any]:
+def inputs_for(kernel: Kernel, inputs: Sequence[Any] | None) -> Sequence[Any]:
+    """Return the given inputs, or else random ones for the kernel."""
     return kernel.sample_inputs() if inputs is None else inputs
 
 
@@ -291,7 +292,7 @@ def _build(program: Any, target: Any, func: str | None) -> Kernel:
 
 def _count(kernel: Kernel, inputs: Sequence[Any] | None) -> Counters:
     """Run a kernel on the simulator, and return its memory traffic."""
-    kernel.run(kernel.prepare(_inputs_for(kernel, inputs)))
+    kernel.run(kernel.prepare(inputs_for(kernel, inputs)))
     return Counters.of(kernel.launches)
 
 
@@ -304,18 +305,15 @@ def _useful_flops(
     """
     work: dict[str, float] = {}
     first = next(iter(kernels), "")
+    shapes = {label: [p.shape for p in kernel.params] for label, kernel in kernels.items()}
     for label, kernel in kernels.items():
         count = partial(kernel.executable.flops, calls[label])  # this runs a model's kernels
         work[label] = count() if kernel.backend.is_gpu else interruptibly(count)
         if isinstance(entries[label], Schedule) and not kernel.is_model:
             work[label] = _before_padding(entries[label], func) or work[label]
-        if work[first] and _shapes(kernel) == _shapes(kernels[first]):
+        if work[first] and shapes[label] == shapes[first]:
             work[label] = min(work[label], work[first])
     return {label: work.get(label, work[first]) for label in entries if kernels}
-
-
-def _shapes(kernel: Kernel) -> list[object]:
-    return [param.shape for param in kernel.params]
 
 
 def _before_padding(sch: Schedule, func: str | None) -> float:
@@ -372,9 +370,8 @@ def _counts_table(counts: Counts) -> Table:
 
 
 def _time_both(request: SpeedRequest) -> Iterator[SpeedFigures]:
-    os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = (
-        "30000"  # a tenth of the default, so the pool idles sooner
-    )
+    # A tenth of the default, so that the pool idles sooner.
+    os.environ["TVM_THREAD_POOL_SPIN_COUNT"] = "30000"
     program, call = request.load()
     assert isinstance(program, GuardedFunction) and isinstance(program.code, MachineCode)
     # A ufunc takes its outputs after its inputs, so neither side allocates one.

@@ -6,7 +6,7 @@ lower bound on the time for a reference card.
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -20,7 +20,6 @@ from mlckit.core.guard import require_declared
 from mlckit.core.kernel import Kernel, build
 from mlckit.core.report import Launch
 from mlckit.core.timing import sample_timers
-from mlckit.gpu.origins import read_tiles
 from mlckit.gpu.program import GpuProgram, gpu_program
 from mlckit.gpu.simulator.threads import SECTOR_BYTES, LaunchShape
 from mlckit.ir.cost import count_flops
@@ -28,7 +27,7 @@ from mlckit.ir.findings import KernelError, naming_function
 from mlckit.ir.nest import read_nest
 from mlckit.ir.program import Program, registered_calls
 from mlckit.ir.records import Array
-from mlckit.measure.bench import timer_of
+from mlckit.measure.bench import inputs_for, timer_of
 from mlckit.measure.charts import BLUE, INK, ORANGE, as_image, label_point, new_figure
 from mlckit.measure.machine import CARD, peaks
 from mlckit.measure.slowdowns import (
@@ -172,18 +171,15 @@ def profile(
     kernel = program if isinstance(program, Kernel) else build(program, target, func=func)
     if kernel.backend.edit and kernel.backend.simulated:
         raise ValueError("The simulator cannot read edited code. Profile the program itself.")
-    if inputs is None:
-        inputs = kernel.sample_inputs()
-    call = kernel.prepare(inputs)
+    call = kernel.prepare(inputs_for(kernel, inputs))
     notes = [kernel.note]
     if kernel.backend.is_real_gpu:
         notes.append(f"The kernels ran on {kernel.backend.timed_on}.")
     if kernel.is_model and (outside := registered_calls(kernel.module)):
         notes.append(f"Calls to {listed(outside)} are left out.")
     rows = _model_rows(kernel, call) if kernel.is_model else _function_rows(kernel, call)
-    ranked = sorted(_merged(rows), key=lambda row: -row.cost)
     return Profile(
-        tuple(ranked),
+        _ranked(_merged(rows)),
         kernel.ran_on,
         kernel.backend.is_gpu,
         kernel.backend.simulated,
@@ -225,10 +221,15 @@ def _row_name(function: str, kernel: str) -> str:
     return function + kernel.removeprefix("main").removesuffix("_kernel")
 
 
+def _ranked(rows: Iterable[Row]) -> tuple[Row, ...]:
+    """Sort rows with the costliest first."""
+    return tuple(sorted(rows, key=lambda row: -row.cost))
+
+
 def _merged(rows: Sequence[Row]) -> Iterator[Row]:
     """Yield one row for each name, which sums its calls and keeps the costliest call's advice."""
     groups = defaultdict[str, list[Row]](list)
-    for row in sorted(rows, key=lambda row: -row.cost):
+    for row in _ranked(rows):
         groups[row.name].append(row)
     for group in groups.values():
         row = _summed(group, "calls", "seconds", "flops", "bytes", "min_seconds")
@@ -259,7 +260,7 @@ def _function_rows(kernel: Kernel, call: Call) -> list[Row]:
     too_large = (
         kernel.backend.edit or not kernel.sanitize or limits.too_large_to_simulate(call.cost)
     )
-    launches = [] if too_large else sorted(_simulate(call), key=lambda row: -row.cost)
+    launches = () if too_large else _ranked(_simulate(call))
     if not launches:
         times = CARD.seconds(flops, size)
         return [Row(kernel.name, 1, seconds, flops, size, _limit(*times), min_seconds=max(times))]
@@ -302,12 +303,6 @@ def _simulate(call: Call) -> list[Row]:
 
 def _simulated_row(gpu: GpuProgram, launch: Launch, tally: Tally) -> Row:
     """Build the row for one simulated launch."""
-
-    def row_length(buffer: str) -> int | None:
-        tiles = read_tiles(gpu.module).get(launch.kernel, {}).get(buffer, [])
-        lengths = {tile.strides[-2] if len(tile.strides) > 1 else 0 for tile in tiles}
-        return lengths.pop() if len(lengths) == 1 else None
-
     counted = Simulated(
         work=memory_work(tally),
         wasted_sectors=wasted_share(tally),
@@ -318,14 +313,11 @@ def _simulated_row(gpu: GpuProgram, launch: Launch, tally: Tally) -> Row:
         blocks=tally.shape.blocks,
         peak=CARD.tensor_flops if tally.tensor_flops else CARD.flops,
     )
-    # `gpu.origins` lowers the program again, so it is read only if there is a line to quote.
-    found = slowdowns(launch, tally, lambda each: gpu.origins.quote(each), row_length)
+    found = tuple(slowdowns(launch, tally, gpu))
     flops = tally.flops + tally.tensor_flops
     size = SECTOR_BYTES * sum(each.sectors for each in launch.traffic)
     times = CARD.seconds(tally.flops, size, tally.tensor_flops)
-    return Row(
-        launch.kernel, 1, None, flops, size, _limit(*times), tuple(found), counted, max(times)
-    )
+    return Row(launch.kernel, 1, None, flops, size, _limit(*times), found, counted, max(times))
 
 
 def _cells(row: Row, total: float) -> list[str]:

@@ -6,25 +6,21 @@ the counts and the sampled addresses show that it would help. Otherwise the wast
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
 from mlckit.core.report import Launch
-from mlckit.gpu.records import WARP, Statement
+from mlckit.gpu.origins import Tile, read_tiles
+from mlckit.gpu.program import GpuProgram
+from mlckit.gpu.records import WARP
 from mlckit.gpu.simulator.threads import BANK_BYTES, BANKS, SECTOR_BYTES
 from mlckit.measure.machine import CARD, warps_in_a_block
 from mlckit.measure.tally import (
     Access,
     Buffer,
-    Spacing,
     Tally,
-    best_padding,
-    density,
-    fills_vectors,
-    reuse_of,
-    stride,
 )
 from mlckit.text import listed, plural
 
@@ -33,34 +29,15 @@ _SPARE_WARPS = 0.2  # of those that run
 _IDLE_LANES = 0.25
 _MANY_OUTPUTS = 8  # stores of each thread
 
-Quote = Callable[[Statement], str]
-
-
 _IN_A_THREAD = "Load it once, and keep it in a local variable."
-
-
 _ONE_STORE = "Keep the value in a local variable, and store it only once it is finished."
-
-
 _IN_A_BLOCK = "Let each block load a tile into shared memory once, and read it from there."
-
-
 _LARGER_TILES = "Use larger tiles, and give each thread several outputs, in local memory."
-
-
 _SEVERAL_TILES = "Give each warp several tiles of sums, so that a load serves several products."
-
-
 _IN_A_FRAGMENT = "Keep the fragment, and use it for every product that needs it."
 
-
 _REPEATED = 1.5  # loads of each element, which rounds to twice
-
-
 _TILE_BYTES = 48 * 1024  # of static shared memory, for a block
-
-
-RowLength = Callable[[str], int | None]  # of a shared buffer: 0 if it is flat, None if not known
 
 
 @dataclass(frozen=True)
@@ -77,17 +54,18 @@ class Slowdown:
         return " ".join(filter(None, [self.cause, self.fix, self.line and f"See {self.line}"]))
 
 
-def slowdowns(launch: Launch, tally: Tally, quote: Quote, row_length: RowLength) -> list[Slowdown]:
+def slowdowns(launch: Launch, tally: Tally, gpu: GpuProgram) -> list[Slowdown]:
     """Return a launch's slowdowns: memory waste, largest first, then divergence and occupancy."""
     whole = max(1, memory_work(tally))
     wastes = chain(
         _wasted_sectors(tally),
         _repeated_loads(tally),
-        _bank_conflicts(tally, row_length),
+        _bank_conflicts(launch, tally, gpu),
         _repeated_shared_loads(tally),
     )
+    # `gpu.origins` lowers the program again, so it is read only if there is a line to quote.
     found = [
-        Slowdown(kind, cause, quote(access.statement), fix, float(passes / whole))
+        Slowdown(kind, cause, gpu.origins.quote(access.statement), fix, float(passes / whole))
         for kind, access, passes, cause, fix in wastes
         if passes / whole >= _MIN_SHARE
     ]
@@ -95,7 +73,7 @@ def slowdowns(launch: Launch, tally: Tally, quote: Quote, row_length: RowLength)
     return [
         *found,
         *_partial_warps(launch, tally),
-        *_branches(tally, quote),
+        *_branches(tally, gpu),
         *_occupancy(launch, tally),
     ]
 
@@ -123,14 +101,14 @@ class Waste(NamedTuple):
 
 def memory_work(tally: Tally) -> int:
     """Return a launch's total memory cost, in passes over shared memory's banks."""
-    sectors = sum(access.sectors for _, access in _accesses(tally, "global"))
-    passes = sum(access.needed + access.conflicts for _, access in _accesses(tally, "shared"))
+    sectors = sum(access.sectors for access in tally.accesses("global"))
+    passes = sum(access.needed + access.conflicts for access in tally.accesses("shared"))
     return sectors * CARD.passes_for_a_sector + passes
 
 
 def wasted_share(tally: Tally) -> float:
     """Return the fraction of a launch's sectors that coalesced requests would not need."""
-    accesses = [access for _, access in _accesses(tally, "global")]
+    accesses = tally.accesses("global")
     sectors = sum(access.sectors for access in accesses)
     return 1 - sum(access.needed for access in accesses) / sectors if sectors else 0
 
@@ -151,7 +129,7 @@ def _partial_warps(launch: Launch, tally: Tally) -> Iterator[Slowdown]:
     yield Slowdown("divergence", cause, "", fix)
 
 
-def _branches(tally: Tally, quote: Quote) -> Iterator[Slowdown]:
+def _branches(tally: Tally, gpu: GpuProgram) -> Iterator[Slowdown]:
     """Yield a slowdown if branches scatter the active threads over more warps than they need."""
     interleaved = [each for each in tally.lanes.values() if each.interleaved]
     warps = sum(each.warps for each in tally.lanes.values())
@@ -166,7 +144,7 @@ def _branches(tally: Tally, quote: Quote) -> Iterator[Slowdown]:
         cause += " The data decides which they are."
     if worst.by_data or tally.depends_on_lanes:
         fix = ""
-    yield Slowdown("divergence", cause, quote(worst.statement), fix)
+    yield Slowdown("divergence", cause, gpu.origins.quote(worst.statement), fix)
 
 
 def _occupancy(launch: Launch, tally: Tally) -> Iterator[Slowdown]:
@@ -210,57 +188,49 @@ def _separable_stores(tally: Tally) -> float:
     return most / (tally.shape.blocks * tally.shape.threads)
 
 
-def _buffers(tally: Tally, space: str) -> list[Buffer]:
-    return [buffer for buffer in tally.buffers.values() if buffer.space == space]
-
-
-def _accesses(tally: Tally, space: str) -> list[tuple[Buffer, Access]]:
-    return [(b, access) for b in _buffers(tally, space) for access in b.accesses.values()]
-
-
 def _is_strided(access: Access) -> bool:
     """Return whether neighbouring threads are far enough apart to waste sectors."""
-    return access.spacing is Spacing.APART and access.sectors > access.needed
+    return access.spacing == "apart" and access.sectors > access.needed
 
 
 def _is_staged(tally: Tally, access: Access) -> bool:
     """Return whether a global access only copies values to or from shared memory."""
-    in_shared = (other.statement for _, other in _accesses(tally, "shared"))
+    in_shared = (other.statement for other in tally.accesses("shared"))
     return not access.instructions["arithmetic"] and any(s is access.statement for s in in_shared)
 
 
 def _wasted_sectors(tally: Tally) -> Iterator[Waste]:
     """Yield the waste from uncoalesced global accesses, blamed on the worst of them."""
-    strided = [(b, access) for b, access in _accesses(tally, "global") if _is_strided(access)]
+    strided = list(filter(_is_strided, tally.accesses("global")))
     if not strided:
         return
-    buffer, worst = max(strided, key=lambda each: each[1].sectors - each[1].needed)
-    cause = f"Neighbouring threads are apart in {buffer.name}, so a request takes "
+    worst = max(strided, key=lambda access: access.sectors - access.needed)
+    cause = f"Neighbouring threads are apart in {worst.buffer.name}, so a request takes "
     cause += f"{worst.sectors / worst.requests:.3g} sectors "
     cause += f"where {worst.needed / worst.requests:.3g} would hold its data."
-    least = worst.needed / density(buffer, worst.verb)
+    least = worst.needed / worst.buffer.density(worst.verb)
     fix = ""
     if worst.indirect:
         cause += " The data decides the addresses."
     elif least > 0.75 * worst.sectors:
         cause += f" No thread {worst.verb} the elements between them."
     else:
-        fix = _how_to_coalesce(tally, buffer, worst)
-    saved = sum(access.sectors - access.needed for _, access in strided)
+        fix = _how_to_coalesce(tally, worst)
+    saved = sum(access.sectors - access.needed for access in strided)
     yield Waste("wasted sectors", worst, saved * CARD.passes_for_a_sector, cause, fix)
 
 
-def _how_to_coalesce(tally: Tally, buffer: Buffer, worst: Access) -> str:
+def _how_to_coalesce(tally: Tally, worst: Access) -> str:
     """Return the fix for an uncoalesced access: vectors, a shared tile or a new layout."""
-    lanes = stride(buffer, worst)
-    if fills_vectors(buffer, worst.verb, lanes):
+    lanes = worst.stride()
+    if worst.buffer.fills_vectors(worst.verb, lanes):
         return f"Coalesce it: move each thread's {lanes} neighbouring elements as one vector."
     # A copy to or from shared memory can take its elements in any order. Others are tied together.
-    for other, access in _accesses(tally, "global"):
-        is_coalesced = access.spacing is Spacing.ADJACENT
+    for access in tally.accesses("global"):
+        is_coalesced = access.spacing == "adjacent"
         is_tied = not _is_staged(tally, access) and not _is_staged(tally, worst)
         if is_coalesced and is_tied and 4 * access.needed >= worst.needed:
-            fix = f"The threads already run along {other.name}. "
+            fix = f"The threads already run along {access.buffer.name}. "
             return fix + "Pass a tile through shared memory, so that both accesses are coalesced."
     return "Coalesce it: let threadIdx.x run along the last axis, one element at a time."
 
@@ -268,11 +238,10 @@ def _how_to_coalesce(tally: Tally, buffer: Buffer, worst: Access) -> str:
 def _repeated_loads(tally: Tally) -> Iterator[Waste]:
     """Yield the waste from loading global elements repeatedly, grouped by fix."""
     by_fix = defaultdict[str, list[tuple[float, float, Buffer]]](list)
-    for buffer in _buffers(tally, "global"):
-        reads = buffer.of("reads")
-        if not reads:
+    for buffer in tally.buffers_in("global"):
+        if not buffer.of("reads"):
             continue
-        times = sum(access.elements for access in reads) / buffer.touched["reads"].sum()
+        times = buffer.elements("reads") / buffer.touched["reads"].sum()
         if times >= _REPEATED:
             fix, saved = _how_to_load_less(tally, buffer, times)
             if saved > 0:
@@ -294,7 +263,7 @@ def _how_to_load_less(tally: Tally, buffer: Buffer, times: float) -> tuple[str, 
     """
     reads = buffer.of("reads")
     writes = buffer.of("writes")
-    reuse = reuse_of(buffer, tally.shape.slots)
+    reuse = buffer.reuse(tally.shape.slots)
     if not reuse or reuse.exchanged or any(access.indirect for access in reads):
         return "", 0
 
@@ -323,18 +292,18 @@ def _how_to_load_less(tally: Tally, buffer: Buffer, times: float) -> tuple[str, 
     return "", 0
 
 
-def _bank_conflicts(tally: Tally, row_length: RowLength) -> Iterator[Waste]:
+def _bank_conflicts(launch: Launch, tally: Tally, gpu: GpuProgram) -> Iterator[Waste]:
     """Yield the waste from bank conflicts, blamed on the worst shared buffer."""
 
     def conflicts(buffer: Buffer) -> int:
-        return sum(access.conflicts for access in buffer.accesses.values())
+        return sum(access.conflicts for access in buffer.accesses)
 
-    shared = _buffers(tally, "shared")
+    shared = tally.buffers_in("shared")
     total = sum(map(conflicts, shared))
     if not total:
         return
     buffer = max(shared, key=conflicts)
-    worst = max(buffer.accesses.values(), key=lambda access: access.conflicts)
+    worst = max(buffer.accesses, key=lambda access: access.conflicts)
     cause = f"Threads meet on a bank of {buffer.name}, so a request takes "
     cause += f"{(worst.needed + worst.conflicts) / worst.requests:.3g} passes "
     cause += f"where {worst.needed / worst.requests:.3g} would do."
@@ -342,22 +311,25 @@ def _bank_conflicts(tally: Tally, row_length: RowLength) -> Iterator[Waste]:
         cause += " The data decides the addresses."
         fix = ""
     else:
-        fix = _how_to_pad(buffer, worst, row_length(buffer.name))
+        fix = _how_to_pad(worst, read_tiles(gpu.module).get(launch.kernel, {}))
     yield Waste("bank conflicts", worst, total, cause, fix)
 
 
-def _how_to_pad(buffer: Buffer, worst: Access, row: int | None) -> str:
+def _how_to_pad(worst: Access, tiles: dict[str, list[Tile]]) -> str:
     """Return advice for a padding that removes at least half of the conflicts, or ""."""
-    if row is None:
+    buffer = worst.buffer
+    rows = {t.strides[-2] if len(t.strides) > 1 else 0 for t in tiles.get(buffer.name, [])}
+    if len(rows) != 1:
         return ""
-    period = row or max(BANKS * BANK_BYTES // buffer.itemsize, stride(buffer, worst))
-    padding, left = best_padding(buffer, period)
+    row = rows.pop()  # 0 if the buffer is flat
+    period = row or max(BANKS * BANK_BYTES // buffer.itemsize, worst.stride())
+    padding, left = buffer.best_padding(period)
     if left > 0.5:
         return ""
     if row:
         return f"Pad each row of {buffer.name} from {row} elements to {row + padding}."
     fix = f"Pad {buffer.name} with {plural(padding, 'unused element')} after every {period}."
-    verbs = {a.verb for a in buffer.accesses.values() if a.statement is worst.statement}
+    verbs = {a.verb for a in buffer.accesses if a.statement is worst.statement}
     if len(verbs) > 1 and worst.elements < worst.requests * WARP:  # in place, by ever fewer threads
         fix += " In a reduction, let neighbouring threads take neighbouring elements instead."
     return fix
@@ -366,12 +338,11 @@ def _how_to_pad(buffer: Buffer, worst: Access, row: int | None) -> str:
 def _repeated_shared_loads(tally: Tally) -> Iterator[Waste]:
     """Yield the waste from many threads loading the same shared elements."""
     reads: list[Access] = []
-    for buffer in _buffers(tally, "shared"):
-        loads = sum(access.elements for access in buffer.of("reads"))
-        stores = sum(access.elements for access in buffer.of("writes"))
-        if loads < 8 * stores or any(access.indirect for access in buffer.of("reads")):
+    for buffer in tally.buffers_in("shared"):
+        is_reused = buffer.elements("reads") >= 8 * buffer.elements("writes")
+        if not is_reused or any(access.indirect for access in buffer.of("reads")):
             continue
-        reuse = reuse_of(buffer, tally.shape.slots)
+        reuse = buffer.reuse(tally.shape.slots)
         if reuse and reuse.readers >= 4:
             reads += buffer.of("reads")
     loads = sum(access.elements for access in reads)

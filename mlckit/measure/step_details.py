@@ -167,18 +167,20 @@ class _PythonPrinter(Printer):
         return f"{name}_" if reserved else name
 
     def __call__(self, expr: Node, tightness: int = 0) -> str:
-        if isinstance(expr, tirx.FloatImm):
-            return repr(expr.value) if math.isfinite(expr.value) else f'float("{expr.value}")'
-        if isinstance(expr, tirx.Cast):
-            return f"np.{expr.ty.dtype}({self(expr.value)})"
-        if isinstance(expr, tirx.Div) and "int" in str(expr.ty):
-            return f"int({super().__call__(expr)})"
-        if isinstance(expr, tirx.Ramp):
-            return f"({self(expr.base)}) + np.arange({self(expr.lanes)}) * ({self(expr.stride)})"
-        if isinstance(expr, tirx.Broadcast):
-            return self(expr.value, tightness)
-        if isinstance(expr, tirx.Let):
-            return f"({self.define(expr.var)} := {self(expr.value)}, {self(expr.body)})[1]"
+        match expr:
+            case tirx.FloatImm(value=value):
+                return repr(value) if math.isfinite(value) else f'float("{value}")'
+            case tirx.Cast():
+                return f"np.{expr.ty.dtype}({self(expr.value)})"
+            case tirx.Div() if "int" in str(expr.ty):
+                return f"int({super().__call__(expr)})"
+            case tirx.Ramp():
+                lanes = f"np.arange({self(expr.lanes)})"
+                return f"({self(expr.base)}) + {lanes} * ({self(expr.stride)})"
+            case tirx.Broadcast():
+                return self(expr.value, tightness)
+            case tirx.Let():
+                return f"({self.define(expr.var)} := {self(expr.value)}, {self(expr.body)})[1]"
         if type(expr) in _NODE_FORMS:
             return _NODE_FORMS[type(expr)].format(*map(self, nodes.operands(expr)))
         if not isinstance(expr, tvm.ir.Call):
@@ -192,35 +194,32 @@ class _PythonPrinter(Printer):
 
     def statement(self, stmt: Node) -> Iterator[str]:
         """Yield the lines of a statement, without indentation at the top level."""
-        if isinstance(stmt, tirx.SeqStmt | tirx.AttrStmt):
-            for child in children(stmt):
-                yield from self.statement(child)
-        elif isinstance(stmt, s_tir.SBlockRealize):
-            with self.scope():
-                yield from self.guarded(stmt.predicate, self.block(stmt))
-        elif isinstance(stmt, tirx.AllocBuffer):
-            yield self.allocation(stmt.buffer)
-        elif isinstance(stmt, tirx.For):
-            with self.scope():
-                header = (
-                    f"for {self.define(stmt.loop_var)} in range({self.join(nodes.range_of(stmt))}):"
-                )
-                thread = thread_of(stmt)
-                kind = thread[1] if thread else LOOP_KINDS[stmt.kind]
-                yield header if kind == "serial" else f"{header}  # {kind}"
-                yield from _indented(self.statement(stmt.body))
-        elif isinstance(stmt, _PLAIN_STATEMENTS):
-            value = getattr(stmt, "value", None)
-            if isinstance(value, tvm.ir.Call) and op_name(value) == "assume":
+        match stmt:
+            case tirx.SeqStmt() | tirx.AttrStmt():
+                for child in children(stmt):
+                    yield from self.statement(child)
+            case s_tir.SBlockRealize():
+                with self.scope():
+                    yield from self.guarded(stmt.predicate, self.block(stmt))
+            case tirx.AllocBuffer():
+                yield self.allocation(stmt.buffer)
+            case tirx.For(loop_var=var):
+                with self.scope():
+                    header = f"for {self.define(var)} in range({self.join(nodes.range_of(stmt))}):"
+                    thread = thread_of(stmt)
+                    kind = thread[1] if thread else LOOP_KINDS[stmt.kind]
+                    yield header if kind == "serial" else f"{header}  # {kind}"
+                    yield from _indented(self.statement(stmt.body))
+            case tirx.Evaluate(value=tvm.ir.Call()) if op_name(stmt.value) == "assume":
                 yield "pass"
-                return
-            yield self.header(stmt)
-            for position, child in enumerate(children(stmt)):
-                if position:
-                    yield "else:"
-                yield from _indented(self.statement(child))
-        else:
-            raise Unsupported(f"a {type(stmt).__name__} statement")
+            case _ if isinstance(stmt, _PLAIN_STATEMENTS):
+                yield self.header(stmt)
+                for position, child in enumerate(children(stmt)):
+                    if position:
+                        yield "else:"
+                    yield from _indented(self.statement(child))
+            case _:
+                raise Unsupported(f"a {type(stmt).__name__} statement")
 
     def guarded(self, test: Node, body: Iterator[str]) -> list[str]:
         """Return lines inside an `if`, unless the test is always true."""

@@ -36,8 +36,7 @@ class ActivityCounter(Observer):
 
     def on_batch(self, function: Function, batch: Batch) -> None:
         self._live = self._live or DataFlow(function).live_instructions()
-        first = batch.first // self._shape.slots
-        self._blocks = slice(first, first + batch.blocks)
+        self._blocks = slice(batch.blocks.start, batch.blocks.stop)
         self._writers: dict[tuple[str, int], Array] = {}  # the thread that last wrote each element
         self._fetched = 0  # elements read by the copy that is about to start
         self._exposed: dict[int, int] = {}  # for each copy in flight, the elements not yet hidden
@@ -76,9 +75,7 @@ class ActivityCounter(Observer):
         if memory.role != "input":
             counter.exchanged += self._exchanged(memory, verb, pattern, offset)
         if memory.space == "global":
-            counter.add_runs(pattern, offset)
-            if verb == "writes":
-                counter.add_to_patches(pattern, offset)
+            counter.add_global(verb, pattern, offset)
 
     def on_barrier(self, statement: Statement, batch: Batch) -> None:
         self._clocks[self._blocks] = self._clocks[self._blocks].max(axis=1, keepdims=True)
@@ -149,8 +146,8 @@ class _AccessCounter:
         threads = self.by_thread[batch.first : batch.first + batch.size]
         np.add(threads, len(pattern.own), out=threads, where=pattern.mask.active)
 
-    def add_runs(self, pattern: Pattern, offset: int) -> None:
-        """Count the long and short runs of adjacent addresses in an access's requests."""
+    def add_global(self, verb: str, pattern: Pattern, offset: int) -> None:
+        """Count an access's runs of adjacent addresses. A write also extends its block's patch."""
         known = self._known_runs.setdefault(pattern, {})
         phase = pattern.phase(offset)
         if phase not in known:
@@ -159,13 +156,11 @@ class _AccessCounter:
             is_long = lengths >= min(row, SECTOR_BYTES // pattern.itemsize)
             known[phase] = np.array([lengths.sum(), is_long.sum(), (~is_long).sum()])
         self.runs += known[phase]
-
-    def add_to_patches(self, pattern: Pattern, offset: int) -> None:
-        """Extend each block's bounding box of written elements to include an access."""
-        blocks = pattern.threads // pattern.batch.shape.slots
-        for axis, indices in enumerate(np.unravel_index(pattern.flat + offset, self.shape)):
-            np.minimum.at(self.lowest[axis], blocks, indices)
-            np.maximum.at(self.highest[axis], blocks, indices)
+        if verb == "writes":
+            blocks = pattern.threads // pattern.batch.shape.slots
+            for axis, indices in enumerate(np.unravel_index(pattern.flat + offset, self.shape)):
+                np.minimum.at(self.lowest[axis], blocks, indices)
+                np.maximum.at(self.highest[axis], blocks, indices)
 
     def result(self, buffer: str, space: str, verb: str) -> AccessCounts:
         sides = (self.highest - self.lowest + 1).max(axis=1)

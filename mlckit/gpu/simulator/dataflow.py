@@ -137,28 +137,28 @@ def _count_intrinsic(call: Op) -> Counter[str]:
     """Count an intrinsic under its own name, and under the kinds of work that it does."""
     found = Counter({call.name: 1})
     on_floats = "float" in call.dtype
-    if call.name == "cuda.warp_reduce":
-        width = call.args[-1]
-        steps = int(width.value).bit_length() - 1 if isinstance(width, Const) else _WARP_STEPS
-        found.update(shuffle=steps, arithmetic=steps)
-        if on_floats:
-            found["flops"] = steps
-    elif call.name == "cuda.cta_reduce":
-        found.update(shuffle=2 * _WARP_STEPS, arithmetic=2 * _WARP_STEPS)
-        if on_floats:  # every warp reduces its lanes, and then the first reduces their results
-            found.update(flops=_WARP_STEPS, block_flops=_WARP_STEPS * WARP)
-    elif call.name in SHUFFLES:
-        found["shuffle"] = 1
-    elif call.name in ATOMICS:
-        found.update(atomic=1, arithmetic=1)
-        if on_floats:
-            found["flops"] = call.lanes
-    elif call.name == "tvm_mma_sync":
-        found["arithmetic"] = 1
-        if "float" in call.args[0].dtype:
-            found["tensor_flops"] = _FLOPS_OF_A_TILE
-    elif call.name == "ptx.mma" and isinstance(call.args[-1], Const):
-        found.update(arithmetic=1, tensor_flops=2 * 16 * 8 * int(call.args[-1].value))
+    match call:
+        case Op("cuda.warp_reduce", (*_, Const(width))):
+            steps = int(width).bit_length() - 1
+            found.update(shuffle=steps, arithmetic=steps)
+            if on_floats:
+                found["flops"] = steps
+        case Op("cuda.cta_reduce"):
+            found.update(shuffle=2 * _WARP_STEPS, arithmetic=2 * _WARP_STEPS)
+            if on_floats:  # every warp reduces its lanes, and then the first reduces their results
+                found.update(flops=_WARP_STEPS, block_flops=_WARP_STEPS * WARP)
+        case Op(name) if name in SHUFFLES:
+            found["shuffle"] = 1
+        case Op(name) if name in ATOMICS:
+            found.update(atomic=1, arithmetic=1)
+            if on_floats:
+                found["flops"] = call.lanes
+        case Op("tvm_mma_sync", (result, *_)):
+            found["arithmetic"] = 1
+            if "float" in result.dtype:
+                found["tensor_flops"] = _FLOPS_OF_A_TILE
+        case Op("ptx.mma", (*_, Const(depth))):
+            found.update(arithmetic=1, tensor_flops=2 * 16 * 8 * int(depth))
     return found
 
 

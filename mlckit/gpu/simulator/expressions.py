@@ -4,6 +4,7 @@ Each closure comes with flags for what its value depends on. They let the compil
 that depend only on the thread, and skip taint tracking for values that cannot be undefined.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
@@ -57,6 +58,10 @@ class ExpressionCompiler:
             self._known[expr] = (self._memoized(thunk) if is_fixed else thunk), depends
         return self._known[expr]
 
+    def depends(self, *exprs: Expr) -> int:
+        """Return the flags for what any of these expressions depends on."""
+        return reduce(operator.or_, (self.compile(expr)[1] for expr in exprs), 0)
+
     def _memoized(self, thunk: Thunk) -> Thunk:
         """Wrap a closure so that it is evaluated only once for each batch of blocks."""
         m = self.m
@@ -70,26 +75,25 @@ class ExpressionCompiler:
         return remembered
 
     def _compile(self, expr: Expr) -> tuple[Thunk, int]:
-        if isinstance(expr, Const):
-            value = expr.value if expr.dtype == "str" else convert(expr.value, expr.dtype)
-            return lambda: value, 0
-        if isinstance(expr, Var):
-            return self._variable(expr.name)
-        if isinstance(expr, Place):
-            return self._load(expr), DATA
-        if isinstance(expr, Address):
-            start, offset = self.address(expr.place, "points at")
-            return lambda: Pointer(expr.place, start(), int(offset())), DATA
+        match expr:
+            case Const():
+                value = expr.value if expr.dtype == "str" else convert(expr.value, expr.dtype)
+                return lambda: value, 0
+            case Var():
+                return self._variable(expr.name)
+            case Place():
+                return self._load(expr), DATA
+            case Address(place):
+                start, offset = self.address(place, "points at")
+                return lambda: Pointer(place, start(), int(offset())), DATA
         args = list(map(self, expr.args))
-        depends = 0
-        for arg in expr.args:
-            depends |= self.compile(arg)[1]
+        depends = self.depends(*expr.args)
         if expr.name in _BRANCHES:
             return self._branch(expr, args, depends), depends
         if expr.name in INTRINSICS:
             return self._intrinsic(expr, args), DATA
         if expr.name in _DIVISIONS and "int" in expr.dtype:
-            divisor_varies = self.compile(expr.args[1])[1]
+            divisor_varies = self.depends(expr.args[1])
             return self._divide(expr, *args), depends | DATA if divisor_varies else depends
         if expr.name in ("Ramp", "Lane", "Vector"):
             return self._vector(expr, args), depends | THREAD
@@ -142,9 +146,8 @@ class ExpressionCompiler:
         def divide() -> Value:
             x = a()
             y = b()
-            safe = type(y) is int and y != 0
-            if not safe and (zero := np.atleast_2d((y == 0) & m.mask.active)).any():
-                raise m.stop("division-by-zero", zero.any(axis=0).argmax())
+            if type(y) is not int or y == 0:
+                m.forbid(np.atleast_2d(y == 0).any(axis=0), "division-by-zero")
             return function(x, y)
 
         return divide
@@ -240,7 +243,7 @@ class ExpressionCompiler:
         own = []
         shared = []
         for term in _terms(place.start):
-            if self.compile(term)[1] in (0, LOOP):
+            if self.depends(term) in (0, LOOP):
                 shared.append(term)
             else:
                 own.append(term)
@@ -259,7 +262,7 @@ class ExpressionCompiler:
 
         return tested if axes else start
 
-    def untainted(self, expr: Expr, use: str) -> Thunk:
+    def untainted(self, expr: Expr, use: str = "branches on it") -> Thunk:
         """Compile an expression whose value must be defined.
 
         `use` describes the use for the report.
@@ -289,13 +292,13 @@ class ExpressionCompiler:
 
 def _terms(expr: Expr) -> list[Expr]:
     """Split an index into the terms of a sum, distributing constant factors."""
-    if isinstance(expr, Op) and expr.name == "Add":
-        return [term for arg in expr.args for term in _terms(arg)]
-    if isinstance(expr, Op) and expr.name == "Mul" and isinstance(expr.args[1], Const):
-        product, factor = expr.args
-        return [Op("Mul", (term, factor), expr.dtype, expr.lanes) for term in _terms(product)]
+    match expr:
+        case Op("Add", args):
+            return [term for arg in args for term in _terms(arg)]
+        case Op("Mul", (product, Const() as factor)):
+            return [replace(expr, args=(term, factor)) for term in _terms(product)]
     return [expr]
 
 
 def _sum(terms: list[Expr]) -> Expr:
-    return reduce(lambda a, b: Op("Add", (a, b), "int32"), terms or [Const(0, "int32")])
+    return reduce(lambda a, b: Op("Add", (a, b)), terms or [Const(0)])

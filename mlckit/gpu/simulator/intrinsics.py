@@ -66,10 +66,6 @@ def _atomic_cas(m: Machine, pointer: Pointer, expected: Value, value: Value) -> 
     )
 
 
-def _fence(m: Machine) -> None:
-    m.fences.append(m.event)
-
-
 def _start_copy(
     m: Machine, target: Pointer, source: Pointer, size: int, read: Value, _: str
 ) -> None:
@@ -79,10 +75,7 @@ def _start_copy(
     at once, but reading them is a bug until the thread has waited for the copy.
     """
     amounts = m.wide(read)
-    excess = m.mask.active & ((amounts < 0) | (amounts > size))
-    if excess.any():
-        column = excess.argmax()
-        raise m.stop("copy-size", column, index=int(amounts[column]), size=size)
+    m.forbid((amounts < 0) | (amounts > size), "copy-size", index=amounts, size=size)
     staged = np.zeros((size, m.batch.size), np.uint8)
     for amount in np.unique(m.mask.take(amounts)):
         if amount:
@@ -141,7 +134,7 @@ def _shuffle(
     """
     masks = _require_lanes(m, mask, "shuffle")
     own = np.arange(m.batch.size)
-    lane = own % WARP
+    lane = m.batch.lanes
     first = lane - lane % width  # of its group
     amount = amount & (WARP - 1)  # the instruction reads only five bits of it
     moves = {"_down": lane + amount, "_up": lane - amount, "_xor": lane ^ amount}
@@ -175,7 +168,8 @@ def _reduce_block(m: Machine, value: Value, how: str, warps: int, scratch: Point
     """
     value = m.wide(value)
     scratch = as_type(scratch, value.dtype)
-    warp, lane = np.divmod(np.arange(m.batch.size) % m.batch.shape.slots, WARP)
+    warp = m.batch.warps
+    lane = m.batch.lanes
 
     def read(threads: Array, index: Value) -> Value:
         with m.only(threads):
@@ -250,7 +244,7 @@ INTRINSICS: dict[str, Callable[..., Value]] = {
     "cuda.syncthreads_or": partial(_block_vote, everyone=False),
     "cuda.warp_sync": _warp_barrier,
     "cuda.warpgroup_sync": _warpgroup_barrier,
-    "cuda.thread_fence": _fence,
+    "cuda.thread_fence": lambda m: m.fences.append(m.event),
     "cuda.nano_sleep": lambda m, nanoseconds: None,
     "cuda.atomic_add": _atomic_add,
     "cuda.atomic_cas": _atomic_cas,
@@ -324,11 +318,7 @@ def _lane_bits(m: Machine, threads: Array) -> Array:
 def _require_lanes(m: Machine, mask: Value, what: str) -> Array:
     """Check that exactly the lanes in `mask` take part, and return each thread's mask."""
     masks = m.wide(mask).astype(np.int64) & EVERY_LANE
-    lanes = np.arange(m.batch.size) % WARP
-    outside_mask = m.mask.active & (masks >> lanes & 1 == 0)
-    if outside_mask.any():
-        column = outside_mask.argmax()
-        raise m.stop("outside-mask", column, what, detail=f"{masks[column]:#x}")
+    m.forbid(masks >> m.batch.lanes & 1 == 0, "outside-mask", what, index=masks)
     missing = m.mask.take(masks & _lane_bits(m, m.running() & ~m.mask.active))
     if missing.any():
         first = (missing != 0).argmax()
@@ -338,8 +328,5 @@ def _require_lanes(m: Machine, mask: Value, what: str) -> Array:
         by_warp = masks.reshape(-1, WARP)
         named = (by_warp[:, :, None] >> _LANES & 1 == 1) & m.mask.active.reshape(-1, 1, WARP)
         disagrees = (named & (by_warp[:, :, None] != by_warp[:, None, :])).any(axis=2).ravel()
-        disagrees &= m.mask.active
-        if disagrees.any():
-            column = disagrees.argmax()
-            raise m.stop("masks-differ", column, what, detail=f"{masks[column]:#x}")
+        m.forbid(disagrees, "masks-differ", what, index=masks)
     return masks

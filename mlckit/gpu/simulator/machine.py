@@ -15,7 +15,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlckit.gpu.records import WARP, Allocate, Declare, Function, Place, Statement, bytes_of
+from mlckit.gpu.records import (
+    WARP,
+    Allocate,
+    Declare,
+    Function,
+    Place,
+    Statement,
+    bytes_of,
+    position,
+)
 from mlckit.gpu.simulator.memory import (
     ATOMIC,
     EVENTS,
@@ -23,7 +32,6 @@ from mlckit.gpu.simulator.memory import (
     Fragments,
     Memory,
     Pattern,
-    Race,
     Registers,
     threads_in,
 )
@@ -64,11 +72,9 @@ class Pointer(NamedTuple):
 class Machine:
     """The threads, variables and memories of one running function. It appends to a list of bugs."""
 
-    def __init__(self, function: Function, bugs: list[Bug]) -> None:
+    def __init__(self, function: Function, bugs: list[Bug], order: str = BY_NUMBER) -> None:
         self.function = function
         self.bugs = bugs
-        self.observer: Observer | None = None
-        self.trace = [Statement("")]  # the statements run so far; an event is an index into this
         self.memories: dict[str, Memory] = {}
         self.registers: dict[str, Registers] = {}
         self.fragments: dict[str, Fragments] = {}
@@ -76,16 +82,21 @@ class Machine:
         # The threads for which the expression so far used an undefined local value, and its buffer.
         self.taint: tuple[Array, str] | None = None
         self.tainted_variables: dict[str, tuple[Array, str] | None] = {}
-        self.counts = defaultdict[tuple[str, str, str], list[int]](lambda: [0, 0, 0, 0])
-        self.tensor_products = 0
-        self.excused_a_race = False
         self.iterations = 0
         self.open_loops = 0  # around the running statement, whose end depends on the data
-        self.order = BY_NUMBER
+        self.order = order
+        self.polls: dict[int, tuple[bytes, int]] = {}  # by statement: its last result, and repeats
+        self.begin_launch(None)
+        self.begin(Batch(LaunchShape((1, 1, 1), (1, 1, 1)), range(1)))
+
+    def begin_launch(self, observer: "Observer | None") -> None:
+        """Reset the trace and the counts for a new launch."""
+        self.observer = observer
+        self.trace = [Statement("")]  # the statements run so far; an event is an index into this
+        self.counts = defaultdict[tuple[str, str, str], list[int]](lambda: [0, 0, 0, 0])
+        self.tensor_products = 0
         self.fences: list[int] = []  # the event of each fence
         self.signals: list[int] = []  # the events of atomics whose result was used
-        self.polls: dict[int, tuple[bytes, int]] = {}  # by statement: its last result, and repeats
-        self.begin(Batch(LaunchShape((1, 1, 1), (1, 1, 1)), range(1)))
 
     def begin(self, batch: Batch) -> None:
         """Reset the per-thread state to run a new batch of blocks."""
@@ -151,20 +162,35 @@ class Machine:
     def report(self, kind: str, column: Value, verb: str = "", **details: Any) -> None:
         """Record a bug by the thread in `column`, at the running statement."""
         actor = self._actor(self.batch.first + column, verb, self.event)
-        self._record(Bug(kind, actor, after_a_return=EXIT in self.exit_state, **details))
+        self._record(kind, actor, after_a_return=EXIT in self.exit_state, **details)
 
     def stop(self, kind: str, column: Value, verb: str = "", **details: Any) -> StopSimulation:
         """Record a bug that ends the run, and return the exception to raise."""
         self.report(kind, column, verb, **details)
         return StopSimulation()
 
-    def _actor(self, thread: int, verb: str, event: int) -> Actor:
-        """Describe a thread, given by its number in the grid, at one event."""
-        phase = bisect_left(self.barriers_passed, event)
-        return Actor(*self.batch.shape.locate(thread), verb, self.trace[event], event, phase)
+    def forbid(self, threads: Value, kind: str, verb: str = "", **details: Any) -> None:
+        """End the run with a bug if any of these threads is active. The first is blamed.
 
-    def _record(self, bug: Bug) -> None:
+        A detail may be an array with a value for each thread.
+        """
+        threads = threads & self.mask.active
+        if threads.any():
+            column = threads.argmax()
+            own = {name: v[column].item() if np.ndim(v) else v for name, v in details.items()}
+            raise self.stop(kind, column, verb, **own)
+
+    def _actor(self, number: int, verb: str, event: int) -> Actor:
+        """Describe a thread, given by its number in the grid, at one event."""
+        shape = self.batch.shape
+        block, thread = divmod(int(number), shape.slots)
+        name = f"thread {position(thread, shape.block)} of block {position(block, shape.grid)}"
+        phase = bisect_left(self.barriers_passed, event)
+        return Actor(name, block, thread, verb, self.trace[event], event, phase)
+
+    def _record(self, kind: str, actor: Actor, **details: Any) -> None:
         """Add a bug to the list, unless an equivalent one is there already."""
+        bug = Bug(kind, self.function, actor, **details)
         if all(old.identity != bug.identity for old in self.bugs):
             self.bugs.append(bug)
             if self.observer and bug.kind != "benign-race":
@@ -193,23 +219,20 @@ class Machine:
 
     def allocate(self, new: Allocate) -> None:
         """Allocate a buffer for the current batch, with all of its elements undefined."""
+        name = new.memory
         if new.space == "local":
             shape = new.size, self.batch.size
-            self.registers[new.memory] = Registers(
-                new.memory,
-                new.dtype,
-                np.zeros(shape, new.dtype),
-                np.ones(shape, bool),
-                [False] * new.size,
-            )
+            data = np.zeros(shape, new.dtype)
+            undefined = np.ones(shape, bool)
+            self.registers[name] = Registers(name, new.dtype, data, undefined, [False] * new.size)
         elif new.space.startswith("wmma"):
             held = np.zeros((self.batch.size // WARP, new.size), new.dtype)
-            self.fragments[new.memory] = Fragments(new.memory, new.space, held, np.zeros(0, bool))
-        elif new.memory in self.memories and new.space == "shared":
+            self.fragments[name] = Fragments(name, new.space, held, np.zeros(0, bool))
+        elif name in self.memories and new.space == "shared":
             self.loaded.clear()
-            self.memories[new.memory].shadow.defined[:] = False  # in a loop, it is the same memory
+            self.memories[name].shadow.defined[:] = False  # in a loop, it is the same memory
         else:
-            self.memories[new.memory] = Memory.allocate(new, self.batch.blocks)
+            self.memories[name] = Memory.allocate(new, len(self.batch.blocks))
 
     def declare(self, new: Declare) -> None:
         """Create a buffer over part of a pool, unless it exists already."""
@@ -257,8 +280,8 @@ class Machine:
         """Return the columns of a value that belong to the active threads."""
         return self.mask.take(value) if np.ndim(value) and value.shape[-1] > 1 else value
 
-    def _locate(self, place: Place, start: Value, offset: int, verb: str) -> tuple[Memory, Pattern]:
-        """Resolve an access to its memory and pattern, check its bounds, and count its cost."""
+    def _locate(self, place: Place, start: Value, offset: int, verb: str) -> Pattern:
+        """Resolve an access to its pattern, check its bounds, and count its cost."""
         memory = self.memories[place.memory]
         shadow = memory.shadow
         if memory.data.dtype != place.dtype or shadow.used_by not in (None, memory):
@@ -268,17 +291,16 @@ class Machine:
             if memory.space == "shared":
                 shadow.watch(self.batch, self.function.barriers, "shared")
         key = id(memory), id(start), id(self.mask), place.steps
-        pattern = self.cache.get(key)
-        if not pattern:
-            pattern = self.remember(key, Pattern(memory, self.batch, self.mask, start, place.steps))
+        pattern: Pattern = self.cache.get(key) or self.remember(
+            key, Pattern(memory, self.batch, self.mask, start, place.steps)
+        )
         if pattern.low + offset < 0 or pattern.high + offset >= memory.size:
             raise self._outside(place, pattern, offset, verb)
         totals = self.counts[memory.name, memory.space, verb]
-        for position, amount in enumerate((pattern.flat.size, *pattern.cost(offset))):
-            totals[position] += amount
+        totals[:] = map(operator.add, totals, pattern.cost(offset))
         if self.observer:
             self.observer.on_access(memory, verb, self.trace[-1], pattern, offset)
-        return memory, pattern
+        return pattern
 
     def _outside(self, place: Place, pattern: Pattern, offset: int, verb: str) -> StopSimulation:
         """Report an access outside its buffer, with the index in the buffer's own element type."""
@@ -330,7 +352,7 @@ class Machine:
                 reader = self._actor(pattern.threads[n], verb, self.event)
                 copier = self._actor(self.batch.first + copy.columns[copied], "copies", copy.event)
                 element = self._element(pattern, offset, n)
-                self._record(Bug("unwaited-copy", reader, other=copier, **element))
+                self._record("unwaited-copy", reader, other=copier, **element)
 
     def load(self, place: Place, start: Value, offset: int) -> Value:
         """Load from global or shared memory for each active thread."""
@@ -339,7 +361,8 @@ class Machine:
             value, totals, amounts, _ = known
             totals[:] = map(operator.add, totals, amounts)
             return value
-        memory, pattern = self._locate(place, start, offset, "reads")
+        pattern = self._locate(place, start, offset, "reads")
+        memory = pattern.memory
         self._require_defined(pattern, offset, "reads")
         shadow = memory.shadow
         indices = pattern.indices + offset
@@ -352,45 +375,46 @@ class Machine:
             self.loaded.clear()
         if not self.observer:
             totals = self.counts[memory.name, memory.space, "reads"]
-            amounts = pattern.flat.size, *pattern.cost(offset)
-            self.loaded[key] = value, totals, amounts, (place, pattern)  # keeps their ids alive
+            # The place and the pattern keep the ids in the key alive.
+            self.loaded[key] = value, totals, pattern.cost(offset), (place, pattern)
         return value
 
-    def _locate_write(self, place: Place, start: Value, offset: int) -> tuple[Memory, Pattern]:
+    def _locate_write(self, place: Place, start: Value, offset: int) -> Pattern:
         """Resolve a write like `_locate`, and report an undefined value or a modified input."""
         self.use_taint("stores it")
         self.loaded.clear()
-        memory, pattern = self._locate(place, start, offset, "writes")
-        if memory.role == "input":
+        pattern = self._locate(place, start, offset, "writes")
+        if pattern.memory.role == "input":
             self._report_element("input-modified", "writes", pattern, offset, 0)
-        return memory, pattern
+        return pattern
 
     def store(self, place: Place, start: Value, offset: int, value: Value) -> Pattern:
         """Store to global or shared memory, and return the access's pattern."""
-        memory, pattern = self._locate_write(place, start, offset)
+        pattern = self._locate_write(place, start, offset)
         steps = place.steps
         # TVM splits a vector load that it cannot prove aligned, but no store.
         if len(steps) > 1 and steps == tuple(range(steps[0], steps[0] + len(steps))):
             self.require_alignment(
                 Pointer(place, start, offset), len(steps) * pattern.itemsize, "writes"
             )
-        memory.write(pattern, offset, self.of_active(value), self.event)
+        pattern.memory.write(pattern, offset, self.of_active(value), self.event)
         return pattern
 
     def locate_atomic(self, pointer: Pointer) -> tuple[Memory, Array]:
         """Check and record an atomic access. Returns the memory, and each active thread's index."""
-        memory, pattern = self._locate_write(*pointer)
+        pattern = self._locate_write(*pointer)
+        memory = pattern.memory
         offset = pointer.offset
         self._require_defined(pattern, offset, ATOMIC_VERB)
         indices = pattern.flat + offset
         memory.shadow.defined[memory.cells_of(indices)] = True
-        memory.claim(indices, pattern.span(offset), pattern.claims + self.event, ATOMIC)
+        pattern.claim(offset, self.event, ATOMIC)
         return memory, indices
 
     def require_alignment(self, pointer: Pointer, size: int, verb: str) -> bool:
         """Report an access of `size` bytes if it is misaligned. Returns whether it is aligned."""
         place = pointer.place
-        memory = self.memories[pointer.place.memory]
+        memory = self.memories[place.memory]
         itemsize = bytes_of(place.dtype)
         element = memory.data.itemsize
         alignment = math.gcd(size, WIDEST_ACCESS)
@@ -428,24 +452,19 @@ class Machine:
 
     def check_races(self, memory: Memory, scope: str, threads: Array | None = None) -> None:
         """Report a memory's races since the last barrier of `scope`, and forget those accesses."""
-        for race in memory.shadow.synchronise(scope, threads):
-            self.excused_a_race |= race.same_value
-            self._record(self._race(memory, race))
-
-    def _race(self, memory: Memory, race: Race) -> Bug:
-        """Convert a race in the shadow memory to a bug that names both threads."""
-        writer, other = (
-            self._actor(claim // EVENTS, _VERBS[access], claim % EVENTS)
-            for claim, access in zip(race.claims, race.accesses, strict=True)
-        )
-        kind = "benign-race" if race.same_value else "race"
-        first, second = sorted((writer.event, other.event))
-        fence = next((event for event in self.fences if event > first), second)
-        if kind == "race" and any(fence < event <= second for event in self.signals):
-            kind = "signalled"  # a fence and an atomic may order them, which is not followed
         shadow = memory.shadow
-        cell = race.index % (shadow.defined.size // memory.copies)
-        return Bug(kind, writer, other=other, **self._identify(memory, cell, shadow.itemsize))
+        for race in shadow.synchronise(scope, threads):
+            writer, other = (
+                self._actor(claim // EVENTS, _VERBS[access], claim % EVENTS)
+                for claim, access in zip(race.claims, race.accesses, strict=True)
+            )
+            kind = "benign-race" if race.same_value else "race"
+            first, second = sorted((writer.event, other.event))
+            fence = next((event for event in self.fences if event > first), second)
+            if kind == "race" and any(fence < event <= second for event in self.signals):
+                kind = "signalled"  # a fence and an atomic may order them, which is not followed
+            cell = race.index % (shadow.defined.size // memory.copies)
+            self._record(kind, writer, other=other, **self._identify(memory, cell, shadow.itemsize))
 
 
 class Observer:

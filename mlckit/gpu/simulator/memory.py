@@ -60,11 +60,6 @@ class Claims:
         self.stop = 0
         self.accesses = set[int]()
 
-    @property
-    def written(self) -> bool:
-        """Whether any write or atomic has been recorded."""
-        return bool(self.accesses - {READ})
-
     def refine(self, parts: int) -> None:
         """Split each cell into `parts` cells, which inherit its claims."""
         self.highest = self.highest.repeat(parts, axis=1)
@@ -167,7 +162,8 @@ class ShadowMemory:
     def synchronise(self, scope: str, threads: Array | None = None) -> Iterator[Race]:
         """Yield the races before a barrier, and clear the claims of `threads` (by default, all)."""
         ending = [c for end, c in self.claims.items() if SCOPES.index(end) <= SCOPES.index(scope)]
-        if threads is not None or len(ending) < len(self.claims) or any(c.written for c in ending):
+        is_written = any(claims.accesses - {READ} for claims in ending)
+        if threads is not None or len(ending) < len(self.claims) or is_written:
             self._claim_reads()
         self.pending.clear()
         for claims in ending:
@@ -177,8 +173,7 @@ class ShadowMemory:
     def _claim_reads(self) -> None:
         """Record the queued reads as claims."""
         for (pattern, offset), event in self.pending.items():
-            indices = pattern.flat + offset
-            pattern.memory.claim(indices, pattern.span(offset), pattern.claims + event, READ)
+            pattern.claim(offset, event, READ)
         self.pending.clear()
 
 
@@ -212,11 +207,6 @@ class Memory:
         memory.shape = (new.size,)
         memory.copies = copies
         return memory
-
-    @property
-    def stride(self) -> int:
-        """The number of elements from one block's copy to the next."""
-        return self.data.size // self.copies
 
     def part(self, name: str, dtype: str, first_byte: int, size: int) -> "Memory":
         """Return a buffer over the same bytes, which starts `first_byte` bytes into this one."""
@@ -278,7 +268,7 @@ class Memory:
             lost = lost.repeat(parts)
         for claims in self.shadow.claims.values():
             claims.note_values(cells, replaces, lost)
-        self.claim(indices, pattern.span(offset), pattern.claims + event, WRITE)
+        pattern.claim(offset, event, WRITE)
 
     def claim(self, indices: Array, span: tuple[int, int], claims: Array, access: int) -> None:
         """Record accesses to these elements in the claims of every barrier scope."""
@@ -310,18 +300,20 @@ class Pattern:
         self.own = mask.take(self.wide)  # a row for each lane, and a column for each active thread
         self.low = int(self.own.min())
         self.high = int(self.own.max())
-        self.reach = (memory.copies - 1) * memory.stride
+        stride = memory.data.size // memory.copies  # from one block's copy to the next
+        self.reach = memory.data.size - stride
         indices = self.own + memory.first if memory.first else self.own
         if self.reach:
-            indices = indices + mask.take(batch.row) * memory.stride
+            indices = indices + mask.take(batch.row) * stride
         self.indices = indices[0] if len(indices) == 1 else indices
         self.flat = indices.ravel()
-        self._costs: dict[int, tuple[int, int, int]] = {}
+        self._costs: dict[int, tuple[int, ...]] = {}
 
-    def span(self, offset: int) -> tuple[int, int]:
-        """Return the lowest and highest index into the allocation that the access may touch."""
-        offset += self.memory.first
-        return self.low + offset, self.high + offset + self.reach
+    def claim(self, offset: int, event: int, access: int) -> None:
+        """Record the access for race detection. `access` is READ, WRITE or ATOMIC."""
+        first = offset + self.memory.first
+        span = self.low + first, self.high + first + self.reach
+        self.memory.claim(self.flat + offset, span, self.claims + event, access)
 
     @cached_property
     def threads(self) -> Array:
@@ -342,14 +334,15 @@ class Pattern:
         """Return the offset's position within a sector, which is all that affects the cost."""
         return offset * self.itemsize % SECTOR_BYTES
 
-    def cost(self, offset: int) -> tuple[int, int, int]:
-        """Return the access's numbers of requests, sectors and bank conflicts."""
+    def cost(self, offset: int) -> tuple[int, ...]:
+        """Return the access's numbers of elements, requests, sectors and bank conflicts."""
         phase = self.phase(offset)
         if phase not in self._costs:
             rows, width = self.requests(offset)
             made = int((rows.max(axis=1) >= 0).sum())
             total = int(request_costs(self.space, rows, width).sum())
-            self._costs[phase] = (made, total, 0) if self.space == "global" else (made, 0, total)
+            costs = (total, 0) if self.space == "global" else (0, total)
+            self._costs[phase] = self.flat.size, made, *costs
         return self._costs[phase]
 
 

@@ -60,9 +60,8 @@ class Touches:
 class Phase:
     """The accesses that one block makes between two barriers."""
 
-    statements: dict[Statement, None] = field(
-        default_factory=dict
-    )  # those that touch memory, in order
+    # Those that touch memory, in order:
+    statements: dict[Statement, None] = field(default_factory=dict)
     # By buffer and verb, pieces of `thread * size + element`:
     touched: dict[tuple[str, str], list[Array]] = field(default_factory=lambda: defaultdict(list))
     barrier: Statement | None = None  # the barrier that ends this phase
@@ -81,18 +80,15 @@ class Recorder(Observer):
         self.race: Bug | None = None
         self._seen = WeakKeyDictionary[Pattern, tuple[Array, set[object]]]()
 
-    def _has_block(self, batch: Batch) -> bool:
-        return 0 <= self.block - batch.first // batch.shape.slots < batch.blocks
-
     def _add_to_phase(
         self, memory: Memory, verb: str, statement: Statement, pattern: Pattern, offset: int
     ) -> None:
         """Record `self.block`'s part of an access in its phase, the span between two barriers."""
         batch = pattern.batch
-        if self.count > MAX_PHASES or not self._has_block(batch):
+        if self.count > MAX_PHASES or self.block not in batch.blocks:
             return
-        first = self.block * batch.shape.slots - batch.first
-        start, stop = np.searchsorted(pattern.mask.columns, [first, first + batch.shape.slots])
+        first = self.block * self.shape.slots - batch.first
+        start, stop = np.searchsorted(pattern.mask.columns, [first, first + self.shape.slots])
         if start < stop:
             threads = pattern.mask.columns[start:stop] - first
             keys = threads * memory.size + pattern.own[:, start:stop] + offset
@@ -100,7 +96,7 @@ class Recorder(Observer):
             self.phases[-1].touched[memory.name, verb].append(keys.ravel())
 
     def on_barrier(self, statement: Statement, batch: Batch) -> None:
-        if self._has_block(batch):
+        if self.block in batch.blocks:
             self.count += 1
             if self.count <= MAX_PHASES + 1:
                 self.phases[-1].barrier = statement

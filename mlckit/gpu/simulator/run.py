@@ -13,6 +13,7 @@ from itertools import groupby
 
 import numpy as np
 
+from mlckit.core.arrays import arguments
 from mlckit.core.report import Dim3, Launch, Traffic
 from mlckit.gpu.lowered import footprints, read_functions
 from mlckit.gpu.lowering import lower_to_simulate
@@ -33,7 +34,6 @@ from mlckit.gpu.records import (
     Statement,
     Store,
     While,
-    statements_in,
 )
 from mlckit.gpu.simulator.expressions import DATA, LOOP, ExpressionCompiler, Thunk
 from mlckit.gpu.simulator.machine import (
@@ -52,12 +52,10 @@ from mlckit.gpu.simulator.values import convert, store_local
 from mlckit.ir.kernels import ATOMICS, is_tirx
 from mlckit.ir.program import Module
 from mlckit.ir.records import Array
+from mlckit.ir.signature import parameters
 
 Action = Callable[[], object]
-Launcher = Callable[
-    [str, list[Value], LaunchShape], None
-]  # takes a kernel's name and its arguments
-
+Launcher = Callable[[str, list[Value], LaunchShape], None]  # takes a kernel's name and arguments
 
 _BATCH_THREADS = 2**14  # enough to hide Python's overhead, and few enough to stay in the cache
 _BATCH_BYTES = 2**27
@@ -70,11 +68,11 @@ Watcher = Callable[[int, LaunchShape], Observer | None]  # called with each laun
 class Run:
     """The result of one simulated call."""
 
+    arrays: list[Array]  # one for each parameter
     bugs: list[Bug] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
-    unwritten: dict[int, Array] = field(default_factory=dict)  # by the parameter's position
+    unwritten: dict[str, Array] = field(default_factory=dict)  # a mask by the output's name
     unread: list[Array] = field(default_factory=list)  # a mask for each input
-    excused_a_race: bool = False
     used_an_atomics_result: bool = False
 
 
@@ -82,6 +80,7 @@ class Simulator:
     """Runs one lowered program. Both the constructor and `run` may raise Unsupported."""
 
     def __init__(self, module: Module, lowered: Module, unroll: bool = True) -> None:
+        self.params = parameters(module)
         self.footprints = footprints(lowered)
         if not is_tirx(module["main"]) and any(each.dynamic for each in self.footprints.values()):
             lowered = lower_to_simulate(module, unroll)
@@ -91,12 +90,6 @@ class Simulator:
     def has_atomics(self) -> bool:
         return any(function.calls & ATOMICS for function in self.functions.values())
 
-    def kernel_with(self, statement: Statement) -> Function:
-        """Return the function that contains this very statement."""
-        return next(
-            f for f in self.functions.values() if id(statement) in map(id, statements_in(f.body))
-        )
-
     def with_body(self, function: Function, body: Body) -> "Simulator":
         """Return a simulator for the same program, with one function's body replaced."""
         edited = copy.copy(self)
@@ -105,28 +98,26 @@ class Simulator:
 
     def run(
         self,
-        arrays: Sequence[Array],
-        given: int,
+        given: Sequence[Array],
         inputs: int,
         watcher: Watcher | None = None,
         show_progress: Callable[[float], None] = lambda share: None,
         order: str = BY_NUMBER,
     ) -> Run:
-        """Run the program, writing its results into `arrays`.
+        """Run the program on copies of its arguments.
 
         Args:
-            arrays: An array for each parameter.
-            given: How many leading arrays already hold values.
+            given: The leading arguments. The others are allocated.
             inputs: How many leading arrays the program must not change.
             watcher: Supplies an observer for each launch.
             show_progress: Called with the fraction of a launch that is done.
             order: The order in which threads make their atomic updates.
         """
-        run = Run()
+        run = Run(arguments(self.params, given))
         main = self.functions["main"]
         host = Machine(main, run.bugs)
-        for position, (name, array) in enumerate(zip(main.params, arrays, strict=True)):
-            memory = Memory(name, "global", array.reshape(-1), defined=position < given)
+        for position, (name, array) in enumerate(zip(main.params, run.arrays, strict=True)):
+            memory = Memory(name, "global", array.reshape(-1), defined=position < len(given))
             host.memories[name] = memory
             memory.role = "input" if position < inputs else "output"
             memory.shape = array.shape
@@ -135,52 +126,43 @@ class Simulator:
                 memory.shadow.unread = run.unread[-1].reshape(-1)
             if array.ndim == 0:
                 host.variables[name] = convert(array, array.dtype.name)
+
         kernels: dict[str, tuple[Machine, Action]] = {}
 
-        def launch(name: str, arguments: list[Value], shape: LaunchShape) -> None:
+        def launch(name: str, values: list[Value], shape: LaunchShape) -> None:
             if name not in kernels:
-                machine = Machine(self.functions[name], run.bugs)
-                if machine.function.calls & ATOMICS:
-                    machine.order = order
-                kernels[name] = (
-                    machine,
-                    StatementCompiler(machine, launch).body(machine.function.body),
-                )
+                kernel = self.functions[name]
+                machine = Machine(kernel, run.bugs, order if kernel.calls & ATOMICS else BY_NUMBER)
+                kernels[name] = machine, StatementCompiler(machine, launch).body(kernel.body)
             machine, body = kernels[name]
-            machine.observer = watcher(len(run.launches), shape) if watcher else None
-            run.launches.append(self._launch(machine, body, arguments, shape, show_progress))
-            run.excused_a_race |= machine.excused_a_race
+            machine.begin_launch(watcher(len(run.launches), shape) if watcher else None)
+            run.launches.append(self._launch(machine, body, values, shape, show_progress))
             run.used_an_atomics_result |= bool(machine.signals)
 
         with suppress(StopSimulation), np.errstate(all="ignore"):
             StatementCompiler(host, launch).body(main.body)()
-            for position, name in list(enumerate(main.params))[given:]:
-                defined = host.memories[name].shadow.defined
-                if not defined.all():
-                    shape = arrays[position].shape
-                    run.unwritten[position] = np.asarray(~defined.reshape(*shape, -1).all(axis=-1))
+            for name, param in list(zip(main.params, self.params, strict=True))[len(given) :]:
+                memory = host.memories[name]
+                if not memory.shadow.defined.all():
+                    cells = memory.shadow.defined.reshape(*memory.shape, -1)
+                    run.unwritten[param.name] = np.asarray(~cells.all(axis=-1))
         return run
 
     def _launch(
         self,
         machine: Machine,
         body: Action,
-        arguments: list[Value],
+        values: list[Value],
         shape: LaunchShape,
         show_progress: Callable[[float], None],
     ) -> Launch:
         """Run one kernel over its grid in batches, and return its memory traffic."""
         function = machine.function
         footprint = self.footprints[function.text]
-        passed = dict(zip(function.params, arguments, strict=True))
+        passed = dict(zip(function.params, values, strict=True))
         buffers = {param: value for param, value in passed.items() if isinstance(value, Memory)}
         machine.variables |= {param: passed[param] for param in passed if param not in buffers}
-        machine.counts.clear()
-        machine.tensor_products = 0
-        del machine.trace[1:]
-        machine.fences.clear()
-        machine.signals.clear()
-        block_bytes = 1 + shape.slots * footprint.local_bytes + 10 * footprint.shared_bytes
+        block_bytes = 1 + shape.slots * footprint.local.bytes + 10 * footprint.shared_bytes
         at_once = max(1, min(_BATCH_THREADS // max(1, shape.slots), _BATCH_BYTES // block_bytes))
 
         if machine.order != BY_NUMBER:
@@ -209,7 +191,7 @@ class Simulator:
             shape.grid,
             shape.block,
             footprint.shared_bytes,
-            footprint.local_bytes,
+            footprint.local.bytes,
             traffic,
             machine.tensor_products,
         )
@@ -234,7 +216,7 @@ class StatementCompiler:
         if self.m.order == BY_NUMBER or self._in_halves:
             return self._in_lockstep(statements)
         actions = []
-        for waits, group in groupby(statements, _has_a_block_barrier):
+        for waits, group in groupby(statements, lambda each: bool(each.barriers - {"warp"})):
             stretch = tuple(group)
             is_free = not waits and any(statement.calls & ATOMICS for statement in stretch)
             actions.append(self._by_halves(stretch) if is_free else self._in_lockstep(stretch))
@@ -256,7 +238,7 @@ class StatementCompiler:
                 m.variables.pop(name, None)
             outer = m.mask
             slots = m.batch.shape.slots
-            warp = np.arange(m.batch.size) % slots // WARP
+            warp = m.batch.warps
             goes_first = warp >= slots // WARP // 2 if m.order == REVERSED else warp % 2 == 1
             with m.only(goes_first):
                 rest()
@@ -306,7 +288,7 @@ class StatementCompiler:
             case For():
                 return self._for(statement)
             case While():
-                test = self.expr.untainted(statement.test, "branches on it")
+                test = self.expr.untainted(statement.test)
                 return self._repeat(test, self._iteration(statement.body), open_ended=True)
             case Allocate():
                 if statement.space == "local":
@@ -317,7 +299,7 @@ class StatementCompiler:
             case Barrier():
                 return lambda: m.barrier(statement.scope)
         assert isinstance(statement, KernelLaunch)
-        arguments = [a if isinstance(a, str) else self.expr(a) for a in statement.arguments]
+        passed = [a if isinstance(a, str) else self.expr(a) for a in statement.arguments]
         sizes = {axis: self.expr(size) for axis, size in statement.sizes}
 
         def extents(index: str) -> Dim3:
@@ -326,7 +308,7 @@ class StatementCompiler:
 
         return lambda: self.launch(
             statement.kernel,
-            [m.memories[a] if isinstance(a, str) else _host_value(a()) for a in arguments],
+            [m.memories[a] if isinstance(a, str) else _host_value(a()) for a in passed],
             LaunchShape(extents("blockIdx"), extents("threadIdx")),
         )
 
@@ -355,7 +337,7 @@ class StatementCompiler:
     def _if(self, branch: If) -> Action:
         """Compile a branch. If threads diverge, each side runs under its own mask."""
         m = self.m
-        test = self.expr.untainted(branch.test, "branches on it")
+        test = self.expr.untainted(branch.test)
         then = self.body(branch.then)
         otherwise = self.body(branch.otherwise)
         sides = [(True, then), (False, otherwise)] if branch.otherwise else [(True, then)]
@@ -396,12 +378,10 @@ class StatementCompiler:
         m = self.m
         values = m.variables
         name = loop.var.name
-        start = self.expr.untainted(loop.start, "branches on it")
-        extent = self.expr.untainted(loop.extent, "branches on it")
-        self.expr.variables[name] = (
-            LOOP | self.expr.compile(loop.start)[1] | self.expr.compile(loop.step)[1]
-        )
-        depends = self.expr.variables[name] | self.expr.compile(loop.extent)[1]
+        start = self.expr.untainted(loop.start)
+        extent = self.expr.untainted(loop.extent)
+        self.expr.variables[name] = LOOP | self.expr.depends(loop.start, loop.step)
+        depends = self.expr.variables[name] | self.expr.depends(loop.extent)
         body = self._iteration(loop.body)
         step = self.expr(loop.step)
         stop = f"end of {name}"
@@ -447,10 +427,6 @@ class StatementCompiler:
             self._resume(outer, BREAK)
 
         return run
-
-
-def _has_a_block_barrier(statement: Statement) -> bool:
-    return bool(statement.barriers - {"warp"})
 
 
 def _host_value(value: Value) -> Value:

@@ -12,6 +12,7 @@ PTX's `ldmatrix` and `mma` work on 8 × 8 matrices of 16-bit floats. Lane `4 r +
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -41,22 +42,22 @@ def fill_fragment(m: Machine, where: Pointer, *sizes_index_value: Value) -> None
 def load_fragment(m: Machine, where: Pointer, *rest: Value) -> None:
     """Load a tile from memory into a fragment. `rest` is m, n, k, index, source, stride, layout."""
     *sizes, index, source, stride, layout = rest
-    rows, columns = _stored_shape(_shape(m, where, sizes), layout)
+    rows, columns = _shape(m, where, sizes, layout)
     tile = np.empty((len(_whole_warps(m)), rows, columns), source.place.dtype)
     for pointer, places in _requests(m, source, rows, columns, stride, "reads"):
         pieces = m.mask.take(m.load(*pointer))
-        tile[:, places[0], places[1]] = pieces.T.reshape(len(tile), WARP, -1)
+        tile[places] = pieces.T.reshape(len(tile), WARP, -1)
     _set(m, where, sizes, index, tile if layout == "row_major" else tile.swapaxes(1, 2))
 
 
 def store_fragment(m: Machine, where: Pointer, *rest: Value) -> None:
     """Store a fragment to a tile in memory. `rest` is m, n, k, index, target, stride, layout."""
     *sizes, index, target, stride, layout = rest
-    rows, columns = _stored_shape(_shape(m, where, sizes), layout)
+    rows, columns = _shape(m, where, sizes, layout)
     tile = _get(m, where, index)
     tile = tile if layout == "row_major" else tile.swapaxes(1, 2)
     for pointer, places in _requests(m, target, rows, columns, stride, "writes"):
-        pieces = tile[:, places[0], places[1]].reshape(m.mask.count, -1)
+        pieces = tile[places].reshape(m.mask.count, -1)
         m.store(*pointer, m.mask.spread(pieces.T))
 
 
@@ -71,7 +72,7 @@ def multiply_fragments(m: Machine, result: Pointer, index: Value, *operands: Val
 def load_matrices(m: Machine, pointer: Pointer, count: int, transposed: bool) -> Value:
     """Run `ldmatrix` for `count` matrices. Lane `8 n + r` points at row `r` of matrix `n`."""
     _whole_warps(m)
-    with m.only(np.arange(m.batch.size) % WARP < count * _SIDE):
+    with m.only(m.batch.lanes < count * _SIDE):
         rows = load_through(m, pointer, "shared", "uint16", _SIDE)
     matrices = rows.T.reshape(-1, 4, _SIDE, _SIDE)[:, :count]
     return reinterpret(_as_pairs(matrices.swapaxes(2, 3) if transposed else matrices), "uint32")
@@ -89,16 +90,17 @@ def multiply_registers(m: Machine, a: Value, b: Value, c: Value, dtype: str, dep
     return _as_pairs(products) + c
 
 
-def _shape(m: Machine, where: Pointer, sizes: list[int]) -> tuple[int, int]:
-    """Return a fragment's rows and columns, given the product's sizes m, n and k."""
+def _shape(
+    m: Machine, where: Pointer, sizes: list[int], layout: str = "row_major"
+) -> tuple[int, int]:
+    """Return a fragment's rows and columns, given the product's sizes m, n and k.
+
+    They are swapped for a tile that is stored in a column-major layout.
+    """
     rows, columns, depth = sizes
     shapes = {"wmma.matrix_a": (rows, depth), "wmma.matrix_b": (depth, columns)}
-    return shapes.get(m.fragments[where.place.memory].scope, (rows, columns))
-
-
-def _stored_shape(shape: tuple[int, int], layout: str) -> tuple[int, int]:
-    """Return a tile's shape in memory, which is transposed for a column-major layout."""
-    return shape if layout == "row_major" else (shape[1], shape[0])
+    shape = shapes.get(m.fragments[where.place.memory].scope, (rows, columns))
+    return shape if layout == "row_major" else shape[::-1]
 
 
 def _whole_warps(m: Machine) -> Array:
@@ -116,23 +118,20 @@ def _whole_warps(m: Machine) -> Array:
 def _same_in_warp(m: Machine, value: Value, what: str) -> Array:
     """Return an argument's value for each active warp. Stops the run if its lanes disagree."""
     warps = _whole_warps(m)
-    values = m.wide(value).reshape(-1, WARP)[warps]
-    differs = values != values[:, :1]
-    if differs.any():
-        warp, lane = np.unravel_index(differs.argmax(), differs.shape)
-        raise m.stop("lanes-disagree", warps[warp] * WARP + lane, detail=what)
-    return np.asarray(values[:, 0])
+    values = m.wide(value).reshape(-1, WARP)
+    m.forbid((values != values[:, :1]).ravel(), "lanes-disagree", detail=what)
+    return np.asarray(values[warps, 0])
 
 
 def _requests(
     m: Machine, pointer: Pointer, rows: int, columns: int, stride: Value, verb: str
-) -> Iterator[tuple[Pointer, tuple[Array, Array]]]:
+) -> Iterator[tuple[Pointer, Any]]:
     """Check a tile's alignment, and yield each request that moves it.
 
-    A request is the lanes' pointer into memory, and the (rows, columns) of the tile that it covers.
+    A request is the lanes' pointer into memory, and the index of the tile's part that it covers.
     """
     place = pointer.place
-    itemsize = bytes_of(pointer.place.dtype)
+    itemsize = bytes_of(place.dtype)
     starts = _same_in_warp(m, pointer.start, "address") + pointer.offset + place.steps[0]
     strides = _same_in_warp(m, stride, "stride")
     memory = m.memories[place.memory]
@@ -153,7 +152,7 @@ def _requests(
             )
     each = min(rows * columns // WARP, _ROW_BYTES // itemsize)
     steps = tuple(range(place.steps[0], place.steps[0] + each))
-    lanes = np.arange(m.batch.size) % WARP
+    lanes = m.batch.lanes
     pieces = rows * columns // each
     for first in range(0, pieces, WARP):
         if pieces == WARP:
@@ -163,7 +162,7 @@ def _requests(
         key = "tile", id(pointer.start), rows, columns, each, first, int(strides[0])
         if key not in m.cache or np.ndim(stride):  # the same start, so that its pattern is reused
             m.remember(key, (pointer.start, pointer.start + row * stride + piece * each))
-        places = row[:WARP, None], piece[:WARP, None] * each + np.arange(each)
+        places = ..., row[:WARP, None], piece[:WARP, None] * each + np.arange(each)
         yield Pointer(replace(place, steps=steps), m.cache[key][1], pointer.offset), places
 
 
@@ -171,17 +170,9 @@ def _select(m: Machine, fragments: Fragments, index: Value, verb: str) -> tuple[
     """Return the bounds-checked (warps, fragments) index of a fragment in each active warp."""
     indices = _same_in_warp(m, index, "fragment")
     count = fragments.defined.shape[1]
-    outside = (indices < 0) | (indices >= count)
-    if outside.any():
-        n = outside.argmax()
-        raise m.stop(
-            "no-such-fragment",
-            _whole_warps(m)[n] * WARP,
-            verb,
-            buffer=fragments.name,
-            index=int(indices[n]),
-            size=count,
-        )
+    named = m.wide(index)
+    outside = (named < 0) | (named >= count)
+    m.forbid(outside, "no-such-fragment", verb, buffer=fragments.name, index=named, size=count)
     return _whole_warps(m), indices
 
 

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from mlckit.core.report import Dim3
-from mlckit.gpu.records import WARP, Statement, coordinates, position
+from mlckit.gpu.records import WARP, Function, Statement
 from mlckit.ir.records import Array
 
 SECTOR_BYTES = 32  # the guide, "Coalesced Access to Global Memory"
@@ -42,11 +42,6 @@ class LaunchShape:
     def slots(self) -> int:
         """The threads of one block, rounded up to whole warps."""
         return -(-self.threads // WARP) * WARP
-
-    def locate(self, number: int) -> tuple[Dim3, Dim3]:
-        """Return the block coordinates and the thread coordinates for a thread's number."""
-        block, thread = divmod(int(number), self.slots)
-        return coordinates(block, self.grid), coordinates(thread, self.block)
 
 
 class Mask:
@@ -89,10 +84,11 @@ class Batch:
 
     def __init__(self, shape: LaunchShape, blocks: range) -> None:
         self.shape = shape
-        self.blocks = len(blocks)
+        self.blocks = blocks
         self.first = blocks.start * shape.slots  # the number of the first thread
-        self.size = self.blocks * shape.slots
+        self.size = len(blocks) * shape.slots
         self.row, thread = np.divmod(np.arange(self.size), shape.slots)
+        self.warps, self.lanes = np.divmod(thread, WARP)  # each thread's, within its block
         self.everyone = Mask(thread < shape.threads)
         self.indices: dict[str, Array] = {}
         for name, number, extents in (
@@ -108,16 +104,13 @@ class Batch:
 class Actor:
     """One thread at one statement, with the verb for what it was doing, such as "reads"."""
 
-    block: Dim3
-    thread: Dim3
+    name: str  # such as "thread 3 of block (0, 1)"
+    block: int
+    thread: int  # within its block
     verb: str
     at: Statement
-    event: int = 0  # the statements that the kernel had run before this one
-    phase: int = 0  # barriers that its block had passed
-
-    @property
-    def name(self) -> str:
-        return f"thread {position(self.thread)} of block {position(self.block)}"
+    event: int  # the statements that the kernel had run before this one
+    phase: int  # barriers that its block had passed
 
     @property
     def line(self) -> int:
@@ -139,6 +132,7 @@ class Bug:
     """A bug that the simulator found in a kernel. Which fields are set depends on its kind."""
 
     kind: str  # a kind of finding, or a more specific kind that `gpu/program.py` explains
+    kernel: Function
     actor: Actor
     buffer: str = ""
     index: int = 0  # into the flattened buffer
