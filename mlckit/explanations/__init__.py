@@ -38,7 +38,8 @@ class Mistake(NamedTuple):
     cause: str
     advice: str = ""
     node: ast.AST | None = None  # the syntax to quote, if it is not the node that TVM blames
-    edits: Mapping[ast.AST, str] = {}  # replacement text, which is shown on a `Write:` line
+    # New text for that node, or for each of several in it. It is shown on a `Write:` line.
+    edits: str | Mapping[ast.AST, str] = ""
 
 
 class Rule(NamedTuple):
@@ -65,6 +66,11 @@ def text_rule(phase: Phase, pattern: str, *templates: str) -> Rule:
         return Mistake(cause, advice)
 
     return Rule(phase, pattern, find)
+
+
+def rules_in(names: Mapping[str, object]) -> list[Rule]:
+    """Return the rules among a module's names, in the order in which they are defined."""
+    return [value for value in names.values() if isinstance(value, Rule)]
 
 
 def first_explanation(rules: Iterable[Rule], subject: Any) -> Any:

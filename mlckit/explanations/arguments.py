@@ -6,7 +6,7 @@ A call is compared with a correct example of it, or with the primitive's signatu
 import ast
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import combinations
 from typing import Any
 
@@ -14,21 +14,21 @@ import numpy as np
 from tvm import IRModule, ir, s_tir, te, tirx
 
 from mlckit.explanations import Mistake, Phase, rule
-from mlckit.explanations.site import (
-    UNKNOWN,
-    Site,
+from mlckit.explanations.site import UNKNOWN, Site, is_from_tvm, reason_lines
+from mlckit.explanations.syntax import (
+    around,
     header_nodes,
-    is_from_tvm,
     last_name,
+    literal,
     nodes_under,
-    reason_lines,
+    text_of,
 )
 from mlckit.ir.nest import read_nest
 from mlckit.ir.program import pick_function
 from mlckit.text import listed, plural
 
 _EXAMPLES = {
-    last_name(call): (text, call)
+    last_name(call): (text, call.args)
     for text in (
         'T.Buffer((m, n), "float32")',
         'T.sblock_alloc_buffer((m, n), "float32")',
@@ -59,12 +59,11 @@ _REFUSED = re.compile(
     r"|must be int or Expr|object is not iterable|[sS]hape must be a|We expect shape"
     r"|Cannot convert from type|'int' has no len|not supported type in emit_te"
 )
-_FORMS = {
-    "list": "a list or a tuple",
-    "text": "a string",
-    "function": "a function",
-    "one": "one value",
-}
+# The forms of an argument, as a message names them.
+_LIST = "a list or a tuple"
+_STRING = "a string"
+_ONE = "one value"
+_Argument = tuple[str | None, str]  # its form and its text
 
 
 LoopRV = s_tir.schedule.LoopRV
@@ -88,6 +87,12 @@ _MEANINGS = {
     "mod": "a PrimFunc or an IRModule",
 }
 
+_WRONG_FACTORS = {
+    float: "A factor cannot be a float, and `/` always gives one. Divide with `//`.",
+    list: "One factor is a list itself. Pass what sample_perfect_tile returns as it is.",
+    np.integer: "TVM does not take NumPy's integers. Convert each with int().",
+}
+
 
 @rule(Phase.SOURCE)
 def wrong_call(site: Site) -> Mistake | None:
@@ -95,50 +100,56 @@ def wrong_call(site: Site) -> Mistake | None:
     call = site.node
     if not isinstance(call, ast.Call) or not is_from_tvm(function := site.value(call.func)):
         return None
-    if any(isinstance(arg, ast.Starred) for arg in call.args) or not callable(function):
+    if ast.Starred in map(type, call.args) or not callable(function):
         return None
-    name = site.text(call.func)
-    texts = [site.text(arg) for arg in call.args]
-    usage, example = _EXAMPLES.get(last_name(call), ("", None))
+    name = text_of(call.func)
+    usage, example = _EXAMPLES.get(last_name(call), ("", []))
     if last_name(call) == "sum" and not site.in_script and name.startswith("te."):
         usage = "te.sum(value, axis=k), where k is from te.reduce_axis"
-    cause = _binding_error(function, call, len(texts), name)
+    cause = _binding_error(function, call, len(call.args))
     if not cause and not _REFUSED.search(site.message):
         return None
-    wanted = [_argument_form(site, arg, is_example=True) for arg in example.args] if example else []
-    given = [_argument_form(site, arg) for arg in call.args]
+    wanted = [_argument_form(arg, literal(arg)) for arg in example]
+
+    def misfit(arguments: list[_Argument]) -> str:
+        for (form, text), want in zip(arguments, wanted, strict=False):
+            if form not in (want, None):
+                return f"{name} needs {want} where it is given {text}."
+        return ""
+
+    advice = f"Call it as in {usage}." if usage else _signature_advice(function, name)
     if dtype := re.search(r"unknown dtype `(.*)`", site.message):
         cause = f'"{dtype[1]}" is not a dtype, such as "float32", "float64" or "int32".'
-    for text, form, want in zip(texts, given, wanted, strict=False):
-        if not cause and form not in (want, "any"):
-            cause = f"{name} needs {_FORMS[want]} where it is given {text}."
-    advice = f"Call it as in {usage}." if usage else _signature_advice(function, name)
-    # The pair that reduce_axis takes is a range, so bracketing its arguments would mislead.
-    if cause and not dtype and example and last_name(call) != "reduce_axis":
-        for forms, fixed in _rearranged(given, texts):
-            fits = len(forms) <= len(wanted) and all(
-                f in (w, "any") for f, w in zip(forms, wanted, strict=False)
-            )
-            if fits and not _binding_error(function, call, len(forms), name):
-                arguments = ", ".join([*fixed, *map(site.text, call.keywords)])
-                return Mistake(cause, advice, call, {call: f"{name}({arguments})"})
-    if not cause:
+        return Mistake(cause, advice)
+    given = [(_argument_form(arg, site.value(arg)), text_of(arg)) for arg in call.args]
+    if not (cause := cause or misfit(given)):
         quoted = "" if usage else f" {reason_lines(site.error)[0]}"
-        cause = f"{name} is given an argument of the wrong kind.{quoted}"
-    return Mistake(cause, advice, call)
+        return Mistake(f"{name} is given an argument of the wrong kind.{quoted}", advice)
+    # The pair that reduce_axis takes is a range, so bracketing its arguments would mislead.
+    if last_name(call) != "reduce_axis":
+        for fixed in _rearranged(given):
+            count = len(fixed)
+            if count <= len(wanted) and not (
+                misfit(fixed) or _binding_error(function, call, count)
+            ):
+                texts = [*(text for _, text in fixed), *map(text_of, call.keywords)]
+                return Mistake(cause, advice, call, f"{name}({', '.join(texts)})")
+    return Mistake(cause, advice)
 
 
 @rule(Phase.PYTHON | Phase.COMPUTE)
 def not_a_function(site: Site) -> Mistake | None:
     """Explain a program or a schedule that is called as if it were a Python function."""
-    call = site.node
-    if not isinstance(call, ast.Call):
-        return None
-    if not isinstance(site.value(call.func), IRModule | tirx.PrimFunc | s_tir.Schedule):
-        return None
-    name = site.text(call.func)
-    cause = f"{name} only describes a computation, so it cannot be called."
-    return Mistake(cause, f"Compile it with mk.build({name}), and call that with the inputs.", call)
+    match site.node:
+        case ast.Call(callee) if isinstance(
+            site.value(callee), IRModule | tirx.PrimFunc | s_tir.Schedule
+        ):
+            name = text_of(callee)
+            return Mistake(
+                f"{name} only describes a computation, so it cannot be called.",
+                f"Compile it with mk.build({name}), and call that with the inputs.",
+            )
+    return None
 
 
 @rule(Phase.SOURCE, r"IntImm supports only int|must be int or Expr, but got \d+\.")
@@ -146,7 +157,7 @@ def fractional_size(site: Site) -> Mistake | None:
     """Explain a size that is a float, usually because it was computed with `/`."""
     for node in header_nodes(site.node):
         if isinstance(size := site.value(node), float):
-            cause = f"A size must be a whole number, but {site.text(node)} is the float {size}."
+            cause = f"A size must be a whole number, but {text_of(node)} is the float {size}."
             return Mistake(cause, "`/` always gives a float. Work the size out with `//`.", node)
     return None
 
@@ -154,24 +165,22 @@ def fractional_size(site: Site) -> Mistake | None:
 @rule(Phase.SOURCE)
 def wrong_lambda(site: Site) -> Mistake | None:
     """Explain a te.compute lambda that does not take one index for each dimension."""
-    for call in site.around(site.node, ast.Call):
-        if last_name(call) == "compute" and is_from_tvm(site.value(call.func)) and call.args[1:]:
-            shape = site.inside.get("compute", {}).get("shape")
-            function = call.args[1]
-            if not isinstance(function, ast.Lambda) or function.args.vararg or shape is None:
-                return None
-            indices = [arg.arg for arg in function.args.args]
-            required = len(indices) - len(function.args.defaults)
+    shape = site.inside.get("compute", {}).get("shape")
+    calls = (call for call in around(site.node, ast.Call) if last_name(call) == "compute")
+    match next((call.args for call in calls if is_from_tvm(site.value(call.func))), None):
+        case [given, ast.Lambda(ast.arguments(vararg=None) as signature) as function, *_] if (
+            shape is not None
+        ):
+            indices = [parameter.arg for parameter in signature.args]
+            required = len(indices) - len(signature.defaults)
             if required > len(shape) or 0 < len(indices) < len(shape):
-                cause = (
-                    f"The shape {site.text(call.args[0])} has {len(shape)} dimensions, but the "
-                    f"lambda takes {listed(indices)}."
-                )
-                advice = (
+                return Mistake(
+                    f"The shape {text_of(given)} has {len(shape)} dimensions, but the lambda takes "
+                    f"{listed(indices)}.",
                     "Give the lambda one index for each dimension. A reduce axis is not one of "
-                    "them."
+                    "them.",
+                    function,
                 )
-                return Mistake(cause, advice, function)
     return None
 
 
@@ -196,19 +205,17 @@ def wrong_operand(site: Site) -> Mistake | None:
         _argument_values(call, given, checker["kwargs"]) if last_name(call) == primitive else {}
     )
     node = next((node for node, item in placed.items() if item is value), None)
-    text = site.text(node) if node else "what it is given"
+    text = text_of(node) if node else "what it is given"
     wanted = _describe_parameter(parameter.name) or f"a value of type {refusal[1]}"
     who = "A schedule" if primitive == "__init__" else primitive
     noun = next((n for n in ("loop", "block") if parameter.name.rstrip("s").endswith(n)), "")
     needed = f"a {noun}" if noun else wanted.partition(", such as")[0]
     cause = f"{who} needs {needed}, but {text} is {_describe_value(sch, value)}."
 
-    if (
-        noun
-        and len(placed) == len(given) == 2
-        and _are_swapped([*checker["sig"].parameters], given)
-    ):
-        edits = dict(zip(placed, map(site.text, reversed(placed)), strict=True))
+    takes_a_loop = [name == "loop" for name in checker["sig"].parameters][1:3]
+    is_a_loop = [isinstance(item, LoopRV) for item in given]
+    if noun and len(placed) == 2 and any(takes_a_loop) and takes_a_loop == is_a_loop[::-1]:
+        edits = dict(zip(placed, map(text_of, reversed(placed)), strict=True))
         return Mistake(cause, "The arguments are the wrong way round.", call, edits)
     advice = f"Pass {wanted}."
     new = ""
@@ -218,9 +225,9 @@ def wrong_operand(site: Site) -> Mistake | None:
             "the loop that you gave them, and do not assign their result."
         )
     elif parameter.name == "factors":
-        advice, new = _fix_factors(site, node, value, given[1:])
+        advice, new = _fix_factors(text if node else "", value, given[1:])
         if new and given[2:] and isinstance(call, ast.Call):
-            new = f"{site.text(call.func)}({site.text(call.args[0])}, {new})"
+            new = f"{text_of(call.func)}({text_of(call.args[0])}, {new})"
             node = call
     elif noun == "loop":
         advice, new = _fix_loop(site, sch, value, text, several)
@@ -229,45 +236,42 @@ def wrong_operand(site: Site) -> Mistake | None:
     return Mistake(cause, advice, call, {node: new} if node and new else {})
 
 
-def _argument_form(site: Site, node: ast.expr, is_example: bool = False) -> str:
-    """Classify an argument as one of the keys of `_FORMS`, or as "any" if its value is unknown."""
-    value = getattr(node, "value", UNKNOWN) if is_example else site.value(node)
+def _argument_form(node: ast.expr, value: object) -> str | None:
+    """Return the form of an argument in words, or None if its value is unknown."""
     if isinstance(node, ast.List | ast.Tuple) or isinstance(value, list | tuple | ir.Array):
-        return "list"
+        return _LIST
     if isinstance(node, ast.Lambda) or inspect.isfunction(value):
-        return "function"
+        return "a function"
     if isinstance(value, str):
-        return "text"
-    return "any" if value is UNKNOWN and not is_example else "one"
+        return _STRING
+    return None if value is UNKNOWN else _ONE
 
 
-def _rearranged(forms: list[str], texts: list[str]) -> Iterator[tuple[list[str], list[str]]]:
-    """Yield the arguments' forms and texts with two swapped, a run bracketed, or one quoted."""
-    for a, b in combinations(range(len(forms)), 2):
-        if forms[a] != forms[b] and "any" not in (forms[a], forms[b]):
-            order = [{a: b, b: a}.get(n, n) for n in range(len(forms))]
-            yield [forms[n] for n in order], [texts[n] for n in order]
-    for start, end in sorted(
-        combinations(range(len(forms) + 1), 2), key=lambda run: run[0] - run[1]
-    ):
-        if set(forms[start:end]) == {"one"}:
-            bracketed = f"[{', '.join(texts[start:end])}]"
-            yield [*forms[:start], "list", *forms[end:]], [*texts[:start], bracketed, *texts[end:]]
-    for n, text in enumerate(texts):
-        if forms[n] == "one" and re.fullmatch(r"[A-Za-z_][\w.]*", text):
-            quoted = f'"{text.rpartition(".")[2]}"'
-            yield [*forms[:n], "text", *forms[n + 1 :]], [*texts[:n], quoted, *texts[n + 1 :]]
+def _rearranged(given: list[_Argument]) -> Iterator[list[_Argument]]:
+    """Yield the arguments with two swapped, a run bracketed, or one quoted."""
+    for (a, (first, _)), (b, (second, _)) in combinations(enumerate(given), 2):
+        if first and second and first != second:
+            yield [given[{a: b, b: a}.get(n, n)] for n in range(len(given))]
+    runs = combinations(range(len(given) + 1), 2)
+    for start, end in sorted(runs, key=lambda run: run[0] - run[1]):
+        forms, texts = zip(*given[start:end], strict=True)
+        if set(forms) == {_ONE}:
+            yield [*given[:start], (_LIST, f"[{', '.join(texts)}]"), *given[end:]]
+    for n, (form, text) in enumerate(given):
+        if form == _ONE and re.fullmatch(r"[A-Za-z_][\w.]*", text):
+            yield [*given[:n], (_STRING, f'"{text.rpartition(".")[2]}"'), *given[n + 1 :]]
 
 
-def _binding_error(function: object, call: ast.Call, count: int, name: str) -> str:
+def _binding_error(function: Any, call: ast.Call, count: int) -> str:
     """Say why `count` arguments and the call's keywords do not fit, or return ""."""
+    name = text_of(call.func)
     keywords = {keyword.arg: None for keyword in call.keywords if keyword.arg}
     try:
-        signature = inspect.signature(function)  # type: ignore[arg-type]
+        signature = inspect.signature(function)
         if len(keywords) == len(call.keywords):
             # A partial binding reports an unknown keyword ahead of a missing argument.
-            signature.bind_partial(*[None] * count, **keywords)
-            signature.bind(*[None] * count, **keywords)
+            for bind in (signature.bind_partial, signature.bind):
+                bind(*range(count), **keywords)
     except TypeError as error:
         if "missing" in str(error):
             return f"{name} is given too few arguments."
@@ -304,18 +308,10 @@ def _argument_values(
     return dict([*zip(call.args, given, strict=True), *named])
 
 
-def _are_swapped(parameters: list[str], given: list[Any]) -> bool:
-    """Return whether a loop and the other argument are in each other's places."""
-    wanted = [name == "loop" for name in parameters[1:3]]
-    return any(wanted) and wanted == [isinstance(value, LoopRV) for value in reversed(given)]
-
-
 def _wrong_count(site: Site, primitive: str, signature: inspect.Signature, count: int) -> Mistake:
     """Explain a primitive that is given the wrong number of arguments, or an unknown keyword."""
-    call = site.node
-    parameters = list(signature.parameters.values())[1:]
-    needed = [p.name for p in parameters if p.default is p.empty]
-    keywords = getattr(call, "keywords", [])
+    needed = [p.name for p in signature.parameters.values() if p.default is p.empty][1:]
+    keywords = getattr(site.node, "keywords", [])
     cause = (
         f"{primitive} takes {plural(len(needed), 'argument')}, but is given "
         f"{count + len(keywords)}."
@@ -323,22 +319,26 @@ def _wrong_count(site: Site, primitive: str, signature: inspect.Signature, count
     for keyword in (k for k in keywords if k.arg and k.arg not in signature.parameters):
         cause = f"{primitive} has no parameter called {keyword.arg}."
         if primitive == "split" and keyword.arg in ("factor", "nparts"):
-            size = site.text(keyword.value)
-            factors = (
-                f"factors=[None, {size}]" if keyword.arg == "factor" else f"factors=[{size}, None]"
-            )
-            return Mistake(
-                cause, "Give the extent of each new loop, or None.", call, {keyword: factors}
-            )
+            size = text_of(keyword.value)
+            factors = f"None, {size}" if keyword.arg == "factor" else f"{size}, None"
+            advice = "Give the extent of each new loop, or None."
+            return Mistake(cause, advice, edits={keyword: f"factors=[{factors}]"})
     meanings = "; then ".join(_describe_parameter(name) or f"its {name}" for name in needed)
-    return Mistake(cause, f"Pass {meanings}.", call)
+    return Mistake(cause, f"Pass {meanings}.")
+
+
+def _are_loops(values: Iterable[object]) -> bool:
+    return set(map(type, values)) == {LoopRV}
 
 
 def _describe_value(sch: Any, value: object) -> str:
     """Describe a wrongly typed argument in a few words."""
     if isinstance(value, list | tuple):
-        loops = value and all(isinstance(item, LoopRV) for item in value)
-        return f"a list of {plural(len(value), 'loop')}" if loops else "a list of other things"
+        return (
+            f"a list of {plural(len(value), 'loop')}"
+            if _are_loops(value)
+            else "a list of other things"
+        )
     if isinstance(value, te.Tensor | tirx.IterVar):
         return "from Tensor Expression, whose tensors and axes a schedule does not know"
     if isinstance(value, str):
@@ -354,32 +354,26 @@ def _block_names(sch: Any) -> list[str]:
     return [f'"{block.name}"' for block in read_nest(*pick_function(sch, None)).blocks]
 
 
-def _fix_factors(
-    site: Site, node: ast.AST | None, value: object, rest: list[Any]
-) -> tuple[str, str]:
+def _fix_factors(text: str, value: object, rest: list[Any]) -> tuple[str, str]:
     """Return advice for invalid split factors, and their replacement text or ""."""
-    if node and isinstance(value, int):
-        factors = ", ".join(map(str, rest)) if rest[1:] else f"None, {site.text(node)}"
+    if text and isinstance(value, int):
+        factors = ", ".join(map(str, rest)) if rest[1:] else f"None, {text}"
         return (
             "List the extent of each new loop, with None for one that TVM works out.",
             f"[{factors}]",
         )
-    if node and isinstance(value, tuple):
-        return "Use square brackets.", f"list({site.text(node)})"
-    factors_given = value if isinstance(value, list) else []
-    if any(isinstance(factor, float) for factor in factors_given):
-        whole = site.text(node).replace(" / ", " // ") if node and " / " in site.text(node) else ""
-        return "A factor cannot be a float, and `/` always gives one. Divide with `//`.", whole
-    if any(isinstance(factor, list) for factor in factors_given):
-        return "One factor is a list itself. Pass what sample_perfect_tile returns as it is.", ""
-    if any(isinstance(factor, np.integer) for factor in factors_given):
-        return "TVM does not take NumPy's integers. Convert each with int().", ""
+    if text and isinstance(value, tuple):
+        return "Use square brackets.", f"list({text})"
+    for kind, advice in _WRONG_FACTORS.items():
+        if isinstance(value, list) and any(isinstance(factor, kind) for factor in value):
+            is_divided = kind is float and " / " in text
+            return advice, text.replace(" / ", " // ") if is_divided else ""
     return f"Pass {_MEANINGS['factors']}.", ""
 
 
 def _fix_loop(site: Site, sch: Any, value: Any, text: str, several: bool) -> tuple[str, str]:
     """Return advice for a value given in place of a loop, and its replacement text or ""."""
-    if isinstance(value, list | tuple) and value and all(isinstance(v, LoopRV) for v in value):
+    if isinstance(value, list | tuple) and _are_loops(value):
         if several:
             return "Pass the loops one by one, or unpack the list with `*`.", f"*{text}"
         if len(value) == 1:

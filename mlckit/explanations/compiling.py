@@ -5,38 +5,63 @@ TVM's message gives the kind of error, and the loop nest gives the loops and blo
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import starmap
 
 import tvm
 
-from mlckit.explanations import Mistake, Phase, rule
+from mlckit.explanations import Mistake, Phase, Rule, rule, rules_in
 from mlckit.explanations.primitives import reduction_loops
 from mlckit.explanations.site import Explanation, frames, is_library_frame
 from mlckit.ir.nest import read_nest
-from mlckit.ir.program import function_names
+from mlckit.ir.program import as_module, function_names
 from mlckit.ir.records import Axis, Block, Loop, Nest, Statement
 from mlckit.text import listed
 
 _FLOAT_FUNCTIONS = r"r?sqrt|exp\d*|log\d*|tanh|sigmoid|erf"
 
 
+# Each row has TVM's message, the kinds of an outer and an inner loop, the cause and the advice.
+_NESTED_LOOPS = (
+    (
+        "Nested parallel loop",
+        ("parallel", "parallel"),
+        "Loop {inner.name} is parallel inside the parallel loop {outer.name}, and TVM cannot nest "
+        "them.",
+        "Make only {outer.name} parallel, or fuse neighbouring loops and make the fused loop "
+        "parallel.",
+    ),
+    (
+        "VectorizeLoop before",
+        ("vectorized", "vectorized"),
+        "Loop {inner.name} is vectorized inside the vectorized loop {outer.name}, but a vector has "
+        "one dimension.",
+        "Vectorize only the inner loop, {inner.name}.",
+    ),
+    (
+        "thread_scope_ == op",
+        ("parallel", "thread"),
+        "Loop {outer.name} is parallel, which is for a CPU's cores, but loop {inner.name} inside "
+        "it is bound to {inner.thread}.",
+        "Bind {outer.name} to blockIdx in place of making it parallel.",
+    ),
+)
+
+
+@dataclass
 class FailedBuild:
     """The subject of these rules: one function of the module that TVM could not compile."""
 
     phase = Phase.COMPILE
+    message: str
+    nest: Nest
 
-    def __init__(self, message: str, nest: Nest) -> None:
-        self.message = message
-        self.nest = nest
-        self.statements = [row.text for row in nest.rows if isinstance(row, Statement)]
+    @property
+    def statements(self) -> str:
+        return "\n".join(row.text for row in self.nest.rows if isinstance(row, Statement))
 
     def explain(self, mistake: Mistake) -> Explanation:
         return Explanation((mistake.cause, mistake.advice), self.nest)
-
-    def nested_loops(self) -> Iterator[tuple[Loop, Loop]]:
-        """Yield every pair of an outer loop and a loop inside it."""
-        for inner in self.nest.loops.values():
-            for outer in self.nest.loops_around(inner):
-                yield outer, inner
 
     def cross_thread_sums(self) -> Iterator[tuple[Block, list[Loop], str]]:
         """Yield each block that reduces across threads, its reduction loops, and a description."""
@@ -54,38 +79,27 @@ def failed_builds(error: Exception) -> Iterator[FailedBuild]:
     """Yield a subject for each function of the first module found in the traceback's frames."""
     if not any(re.search(each.pattern, str(error)) for each in RULES):
         return  # reading a large module's nests is slow
-    for frame, _ in frames(error):
+    for frame in filter(is_library_frame, frames(error)):
         for value in frame.f_locals.values():
-            if is_library_frame(frame) and isinstance(value, tvm.IRModule | tvm.tirx.PrimFunc):
-                module = value if isinstance(value, tvm.IRModule) else tvm.IRModule({"main": value})
+            if isinstance(value, tvm.IRModule | tvm.tirx.PrimFunc):
+                module = as_module(value)
                 for name in function_names(module):
                     yield FailedBuild(str(error), read_nest(module, name))
                 return
 
 
-@rule(Phase.COMPILE, "Nested parallel loop")
-def nested_parallel_loops(build: FailedBuild) -> Mistake | None:
-    for outer, inner in build.nested_loops():
-        if outer.kind == inner.kind == "parallel":
-            return Mistake(
-                f"Loop {inner.name} is parallel inside the parallel loop {outer.name}, and TVM "
-                "cannot nest them.",
-                f"Make only {outer.name} parallel, or fuse neighbouring loops and make the fused "
-                "loop parallel.",
-            )
-    return None
+def _nesting_rule(pattern: str, kinds: tuple[str, str], *templates: str) -> Rule:
+    """Return the rule for a loop of one kind that cannot be inside a loop of another."""
 
+    def find(build: FailedBuild) -> Mistake | None:
+        for inner in build.nest.loops.values():
+            for outer in build.nest.loops_around(inner):
+                if (outer.kind, inner.kind) == kinds:
+                    cause, advice = (text.format(outer=outer, inner=inner) for text in templates)
+                    return Mistake(cause, advice)
+        return None
 
-@rule(Phase.COMPILE, "VectorizeLoop before")
-def nested_vector_loops(build: FailedBuild) -> Mistake | None:
-    for outer, inner in build.nested_loops():
-        if outer.kind == inner.kind == "vectorized":
-            return Mistake(
-                f"Loop {inner.name} is vectorized inside the vectorized loop {outer.name}, but a "
-                "vector has one dimension.",
-                f"Vectorize only the inner loop, {inner.name}.",
-            )
-    return None
+    return Rule(Phase.COMPILE, pattern, find)
 
 
 @rule(Phase.COMPILE, "Cross-thread reduction requires all the reduction-related")
@@ -142,22 +156,10 @@ def duplicated_reduction(build: FailedBuild) -> Mistake | None:
     return None
 
 
-@rule(Phase.COMPILE, "thread_scope_ == op")
-def threads_in_parallel_loop(build: FailedBuild) -> Mistake | None:
-    for outer, inner in build.nested_loops():
-        if inner.thread and outer.kind == "parallel":
-            return Mistake(
-                f"Loop {outer.name} is parallel, which is for a CPU's cores, but loop "
-                f"{inner.name} inside it is bound to {inner.thread}.",
-                f"Bind {outer.name} to blockIdx in place of making it parallel.",
-            )
-    return None
-
-
 @rule(Phase.COMPILE, r"Cannot treat type `ir\.Var`")
 def returned_buffer(build: FailedBuild) -> Mistake | None:
     for buffer in build.nest.buffers:
-        if any(re.match(rf"(return |T\.ret\(){buffer.name}\b", text) for text in build.statements):
+        if re.search(rf"(?m)^(return |T\.ret\(){buffer.name}\b", build.statements):
             return Mistake(
                 f"A TensorIR function cannot return the buffer {buffer.name}.",
                 "Delete the `return`. The caller passes the output in, and the function fills it.",
@@ -168,7 +170,7 @@ def returned_buffer(build: FailedBuild) -> Mistake | None:
 @rule(Phase.COMPILE, "possible type mismatch: llvm|unknown intrinsic")
 def float_function_of_integer(build: FailedBuild) -> Mistake | None:
     integers = {row.name for row in build.nest.rows if isinstance(row, Loop | Axis)}
-    plain = re.sub(r"T\.int\d+\((\d+)\)", r"\1", "\n".join(build.statements))
+    plain = re.sub(r"T\.int\d+\((\d+)\)", r"\1", build.statements)
     for name, given in re.findall(rf"T\.({_FLOAT_FUNCTIONS})\(([\w +*/%-]+)\)", plain):
         if all(word.isdigit() or word in integers for word in re.findall(r"\w+", given)):
             return Mistake(
@@ -178,14 +180,4 @@ def float_function_of_integer(build: FailedBuild) -> Mistake | None:
     return None
 
 
-RULES = (
-    nested_parallel_loops,
-    nested_vector_loops,
-    reduction_not_innermost,
-    consumer_inside_reduction,
-    reduction_without_init,
-    duplicated_reduction,
-    threads_in_parallel_loop,
-    returned_buffer,
-    float_function_of_integer,
-)
+RULES = [*starmap(_nesting_rule, _NESTED_LOOPS), *rules_in(globals())]

@@ -6,12 +6,29 @@ The tables give TVM's equivalents of NumPy's functions and reductions.
 
 import ast
 import importlib
+from contextlib import suppress
+from operator import attrgetter
 from types import ModuleType
+from typing import Any
 
 from tvm import te
 
-from mlckit.explanations import Mistake, Phase, rule, script
-from mlckit.explanations.site import UNKNOWN, Site, header_nodes, is_from_tvm, last_name, parts
+from mlckit.explanations import Mistake, Phase, rule
+from mlckit.explanations.script import axes_around, block_around, buffers, loops_around
+from mlckit.explanations.site import UNKNOWN, Site, is_from_tvm
+from mlckit.explanations.syntax import (
+    around,
+    dotted,
+    header_nodes,
+    is_stored,
+    is_string,
+    last_name,
+    literal,
+    names_under,
+    parent_of,
+    parts,
+    text_of,
+)
 from mlckit.text import listed, plural
 
 _TAKE_BUFFERS = ("reads", "writes", "match_buffer", "create_prim_func", "emit_te", "call_te")
@@ -101,16 +118,21 @@ def whole_arrays(site: Site) -> Mistake | None:
     arrays = _arrays(site)
     if not (whole := [node for node in header_nodes(site.node) if _is_whole(site, node, arrays)]):
         return None
-    who = listed(dict.fromkeys(map(site.text, whole)))
-    kind = "buffer" if site.in_script else "tensor"
-    maker = "TensorIR" if site.in_script else "The lambda"
-    cause = f"{maker} computes one element at a time, but is given all of {who}."
-    line = site.statement if site.in_script else site.around(whole[0], ast.Lambda)[0]
-    uses = [node for node in header_nodes(line) if _is_whole(site, node, arrays)]
-    uses += [node for node in getattr(line, "targets", []) if last_name(node) in arrays]
-    names = {node: last_name(getattr(node, "value", node)) for node in uses}
-    indices = _indices(site, whole[0])
-    if any(isinstance(node, ast.MatMult) for node in header_nodes(line)):
+    who = listed(dict.fromkeys(map(text_of, whole)))
+    line: Any
+    if site.in_script:
+        kind = "buffer"
+        cause = f"TensorIR computes one element at a time, but is given all of {who}."
+        line = site.statement
+        indices = [
+            *(axes_around(line, spatial_only=True) if block_around(line) else loops_around(line))
+        ]
+    else:
+        kind = "tensor"
+        cause = f"The lambda computes one element at a time, but is given all of {who}."
+        line = around(whole[0], ast.Lambda)[0]
+        indices = [parameter.arg for parameter in line.args.args]
+    if any(header_nodes(line, ast.MatMult)):
         return Mistake(cause, SUM_ADVICE[site.dialect], line)
     if not indices:
         advice = (
@@ -118,16 +140,13 @@ def whole_arrays(site: Site) -> Mistake | None:
             "in C[vi] = A[vi] + B[vi]."
         )
         return Mistake(cause, advice, line)
-    advice = f"Give each {kind} an index for each of its dimensions."
+    uses = [node for node in header_nodes(line) if _is_whole(site, node, arrays)]
+    uses += [node for node in getattr(line, "targets", []) if last_name(node) in arrays]
     # The corrected line can be inferred only if no array has indices of its own already.
-    bare = all(
-        isinstance(i, ast.Slice)
-        for n in uses
-        if isinstance(n, ast.Subscript)
-        for i in parts(n.slice)
-    )
-    if not bare:
+    if not all(isinstance(index, ast.Slice) for use in uses for index in _flattened(use)[1]):
         return Mistake(cause, f"Put an axis in place of each `:`. {SUM_ADVICE[site.dialect]}", line)
+    names = {use: last_name(_flattened(use)[0]) for use in uses}
+    advice = f"Give each {kind} an index for each of its dimensions."
     if any(arrays[name] != len(indices) for name in names.values()):
         return Mistake(cause, advice, line)
     return Mistake(cause, advice, line, {n: f"{names[n]}[{', '.join(indices)}]" for n in uses})
@@ -137,39 +156,37 @@ def whole_arrays(site: Site) -> Mistake | None:
 def wrong_indexing(site: Site) -> Mistake | None:
     """Explain `A(i)`, `A[i][j]`, a quoted index, or the wrong number of indices."""
     arrays = _arrays(site)
+    calls = [call for call in header_nodes(site.statement, ast.Call) if dotted(call.func) in arrays]
     for node in header_nodes(site.node):
-        if site.in_script and isinstance(node, ast.Call) and site.text(node.func) in arrays:
-            edits: dict[ast.AST, str] = {
-                call: f"{last_name(call)}[{', '.join(map(site.text, call.args))}]"
-                for call in header_nodes(site.statement)
-                if isinstance(call, ast.Call) and site.text(call.func) in arrays
-            }
-            cause = f"{last_name(node)} is a buffer, so it cannot be called."
-            return Mistake(cause, "Index it with square brackets.", site.statement, edits)
-        if not isinstance(node, ast.Subscript) or _is_inner(site, node):
-            continue
+        if site.in_script and node in calls:
+            return Mistake(
+                f"{last_name(node)} is a buffer, so it cannot be called.",
+                "Index it with square brackets.",
+                site.statement,
+                {call: f"{last_name(call)}[{text_of(*call.args)}]" for call in calls},
+            )
         base, indices = _flattened(node)
-        if not (isinstance(base, ast.Name) and base.id in arrays):
+        name = dotted(base)
+        is_outermost = _flattened(parent_of(node))[0] is not base
+        if base is node or name not in arrays or not is_outermost:
             continue
-        name = base.id
-        rank = arrays[base.id]
-        is_starred = any(isinstance(index, ast.Starred) for index in indices)
-        if rank not in (None, len(indices)) and not is_starred:
+        rank = arrays[name]
+        if rank not in (None, len(indices)) and ast.Starred not in map(type, indices):
             cause = (
                 f"{name} has {plural(rank or 0, 'dimension')}, but is indexed with {len(indices)}."
             )
             return Mistake(cause, f"Give {name} one index for each dimension of its shape.", node)
-        if quoted := [i for i in indices if isinstance(getattr(i, "value", 0), str)]:
+        if quoted := next(filter(is_string, indices), None):
             cause = f"An index of {name} is a string."
-            bare = site.text(quoted[0])[1:-1]
-            return Mistake(cause, "Leave the quotes off.", node, {quoted[0]: bare})
+            return Mistake(cause, "Leave the quotes off.", node, {quoted: literal(quoted)})
         if base is not node.value and site.in_script:
-            together = f"{name}[{', '.join(map(site.text, indices))}]"
-            cause = "A buffer is not a list of rows, so it cannot be indexed twice."
             return Mistake(
-                cause, "Put the indices in one pair of brackets.", node, {node: together}
+                "A buffer is not a list of rows, so it cannot be indexed twice.",
+                "Put the indices in one pair of brackets.",
+                node,
+                f"{name}[{text_of(*indices)}]",
             )
-        if isinstance(node.ctx, ast.Store) and not site.in_script:
+        if is_stored(node) and not site.in_script:
             cause = f"{name} is a TE tensor, which describes values and cannot be assigned to."
             return Mistake(cause, "Describe a new tensor with te.compute.", node)
     return None
@@ -180,7 +197,7 @@ def outside_array(site: Site) -> Mistake | None:
     """Explain a Python list or a NumPy array that is indexed with a loop variable or an axis."""
     if not isinstance(site.node, ast.Subscript):
         return None
-    array = site.text(site.node.value)
+    array = text_of(site.node.value)
     cause = f"Python indexes {array} now, but the index is known only when the program runs."
     return Mistake(cause, "Pass those values to the program as one more input.")
 
@@ -190,7 +207,7 @@ def indexed_number(site: Site) -> Mistake | None:
     """Explain an indexed scalar, such as `w[i]` where w is a size and W is the buffer."""
     if not isinstance(site.node, ast.Subscript):
         return None
-    cause = f"{site.text(site.node.value)} is one number here, so it cannot be indexed."
+    cause = f"{text_of(site.node.value)} is one number here, so it cannot be indexed."
     return Mistake(cause, f"Index one of {listed(_arrays(site))}, or leave the index out.")
 
 
@@ -205,20 +222,15 @@ def foreign_function(site: Site) -> Mistake | None:
     if type(function).__module__.startswith("numpy"):  # a ufunc has no __module__ of its own
         home = "numpy"
     owner = {"builtins": "Python", "math": "Python", "numpy": "NumPy"}.get(home)
-    symbolic = (
-        is_from_tvm(site.value(n))
-        for arg in call.args
-        for n in header_nodes(arg)
-        if isinstance(n, ast.Name)
-    )
+    symbolic = (is_from_tvm(site.names.get(name)) for name in names_under(*call.args))
     if not owner or not (made_an_array or (site.phase in Phase.ELEMENT and any(symbolic))):
         return None
     name = last_name(call)
     prefix = site.dialect
     cause = f"{owner}'s {name} works on values now, but these exist only when the program runs."
     if name == "len" and call.args:
-        shape = f"{site.text(call.args[0])}.shape[0]"
-        return Mistake("TVM's arrays have no len.", "Read the shape.", call, {call: shape})
+        shape = f"{text_of(call.args[0])}.shape[0]"
+        return Mistake("TVM's arrays have no len.", "Read the shape.", call, shape)
     if reduction := reduction_advice(name, prefix):
         return Mistake(cause, reduction, call)
     if not (path := dialect_equivalent(site, name)):
@@ -250,11 +262,9 @@ def tvm_equivalent(name: str, module: ModuleType) -> str | None:
     """Return the path within a TVM module of the function that NumPy would call `name`."""
     for word in (name, _SYNONYMS.get(name, name)):
         for inner in _SUBMODULES:
-            found: object = module
-            for step in f"{inner}{word}".split("."):
-                found = getattr(found, step, None)
-            if callable(found):
-                return f"{inner}{word}"
+            with suppress(AttributeError):
+                if callable(attrgetter(inner + word)(module)):
+                    return inner + word
     return None
 
 
@@ -266,73 +276,66 @@ def dialect_equivalent(site: Site, name: str) -> str | None:
 @rule(Phase.SOURCE)
 def missing_operator(site: Site) -> Mistake | None:
     """Explain a Python operator that TVM's expressions do not support for these operands."""
-    if not isinstance(node := site.node, ast.BinOp):
-        return None
-    if isinstance(node.op, ast.MatMult) and site.dialect == "R" and "for @" in site.message:
-        product = f"R.matmul({site.text(node.left)}, {site.text(node.right)})"
-        return Mistake("Relax has no `@`.", "Call its operator.", node, {node: product})
-    if isinstance(node.op, ast.Div) and "integer divisions" in site.message:
-        floored = ast.unparse(ast.BinOp(node.left, ast.FloorDiv(), node.right))
-        advice = 'Use `//` for an index. For a fraction, convert first: x.astype("float32").'
-        cause = "`/` on integers has no single meaning in TVM."
-        return Mistake(
-            cause, advice, node, {node: floored} if site.around(node, ast.Subscript) else {}
-        )
-    for side in (node.left, node.right):
-        if isinstance(site.value(side), int | float) and "with `const` first" in site.message:
-            number = site.text(side)
-            constant = f'{"R" if site.in_script else "relax"}.const({number}, "float32")'
-            cause = f"Both sides of a Relax operator are tensors, but {number} is a Python number."
+    match node := site.node:
+        case ast.BinOp(left, ast.MatMult(), right) if (
+            site.dialect == "R" and "for @" in site.message
+        ):
+            product = f"R.matmul({text_of(left, right)})"
+            return Mistake("Relax has no `@`.", "Call its operator.", node, product)
+        case ast.BinOp(left, ast.Div(), right) if "integer divisions" in site.message:
+            floored = ast.unparse(ast.BinOp(left, ast.FloorDiv(), right))
             return Mistake(
-                cause, "Make it a constant of the other's dtype.", node, {side: constant}
+                "`/` on integers has no single meaning in TVM.",
+                'Use `//` for an index. For a fraction, convert first: x.astype("float32").',
+                node,
+                floored if around(node, ast.Subscript) else "",
             )
+        case ast.BinOp(left, _, right) if "with `const` first" in site.message:
+            for side in (left, right):
+                if isinstance(site.value(side), int | float):
+                    number = text_of(side)
+                    return Mistake(
+                        f"Both sides of a Relax operator are tensors, but {number} is a Python "
+                        "number.",
+                        "Make it a constant of the other's dtype.",
+                        node,
+                        {side: f'{"R" if site.in_script else "relax"}.const({number}, "float32")'},
+                    )
     return None
 
 
 def _arrays(site: Site) -> dict[str, int | None]:
     """Map the name of each buffer or TE tensor in scope to its rank, or to None if unknown."""
     if site.in_script:
-        return script.buffers(site, site.node) if site.dialect == "T" else {}
+        return buffers(site.node) if site.dialect == "T" else {}
     # Elsewhere in Python, a tensor is an ordinary object, and A[i] may be a row of it.
-    if not site.in_compute and "item assignment" not in site.message:
+    if site.phase is Phase.PYTHON and "item assignment" not in site.message:
         return {}
     return {
         name: len(value.shape) for name, value in site.names.items() if isinstance(value, te.Tensor)
     }
 
 
-def _indices(site: Site, node: ast.AST) -> list[str]:
-    """Return the names of the indices that select the element being computed."""
-    if site.in_script:
-        block = script.block_around(site, node)
-        return list(script.axes(block, True) if block else script.loops_around(site, node))
-    return [arg.arg for found in site.around(node, ast.Lambda)[:1] for arg in found.args.args]
-
-
 def _is_whole(site: Site, node: ast.AST, arrays: dict[str, int | None]) -> bool:
     """Return whether a node is a whole array, or a slice of one, where a number is needed."""
-    parent = site.parents.get(node)
     if isinstance(node, ast.Subscript):
         slices = [index for index in parts(node.slice) if isinstance(index, ast.Slice)]
         # In TVMScript, a slice with both ends can be a vector.
         region = "Region" in site.message or not site.in_script or any(not s.upper for s in slices)
-        if not (slices and region and last_name(node.value) in arrays):
+        if not (slices and region and dotted(node.value) in arrays):
             return False
-    elif not (isinstance(node, ast.Name) and node.id in arrays):
+    elif dotted(node) not in arrays:
         return False
-    if not (site.in_script or site.around(node, ast.Lambda)):
+    if not (site.in_script or around(node, ast.Lambda)):
         return False  # outside te.compute, TE's tensors do have operators
-    if isinstance(parent, ast.Call):
-        return node in parent.args and _computes(last_name(parent))
-    stored = isinstance(parent, ast.Assign) and isinstance(parent.targets[0], ast.Subscript)
-    return stored or isinstance(
-        parent, ast.BinOp | ast.UnaryOp | ast.Compare | ast.AugAssign | ast.Lambda
-    )
-
-
-def _computes(function: str) -> bool:
-    """Return whether the function of this name takes numbers, and not buffers."""
-    return function not in _TAKE_BUFFERS and (function in dir(te) or function in _SYNONYMS)
+    match parent := parent_of(node):
+        case ast.Call(callee, arguments):
+            name = last_name(callee)
+            takes_numbers = name not in _TAKE_BUFFERS and (name in dir(te) or name in _SYNONYMS)
+            return takes_numbers and node in arguments
+        case ast.Assign([ast.Subscript(), *_]):
+            return True
+    return isinstance(parent, ast.BinOp | ast.UnaryOp | ast.Compare | ast.AugAssign | ast.Lambda)
 
 
 def _flattened(node: ast.expr) -> tuple[ast.expr, list[ast.expr]]:
@@ -341,9 +344,3 @@ def _flattened(node: ast.expr) -> tuple[ast.expr, list[ast.expr]]:
         return node, []
     base, indices = _flattened(node.value)
     return base, [*indices, *parts(node.slice)]
-
-
-def _is_inner(site: Site, node: ast.Subscript) -> bool:
-    """Return whether a subscript is itself subscripted, as `A[i]` is in `A[i][j]`."""
-    parent = site.parents[node]
-    return isinstance(parent, ast.Subscript) and parent.value is node

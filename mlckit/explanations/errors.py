@@ -4,14 +4,13 @@ An older spelling of TVM's API is looked for first, and then `RULES` are tried i
 guessed: an error that no rule recognises is only quoted.
 """
 
-import ast
 import linecache
 import re
 import traceback
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from traceback import StackSummary
+from traceback import StackSummary, walk_tb
 from types import FrameType, ModuleType
 
 from tvm.error import InternalError
@@ -36,14 +35,15 @@ from mlckit.explanations.site import (
     Explanation,
     Site,
     frames,
-    header_nodes,
     is_library_frame,
+    is_tvm_object,
     package_of,
     reason_lines,
 )
-from mlckit.explanations.upgrade import Rename, rows
-from mlckit.explanations.upgrade.source import EXECUTABLE, FOREIGN, TVM_VALUE
-from mlckit.explanations.upgrade.walker import Upgraded, upgrade
+from mlckit.explanations.syntax import lines_of
+from mlckit.explanations.upgrade import GONE, Rename, rows
+from mlckit.explanations.upgrade.source import EXECUTABLE, FOREIGN, TVM_VALUE, Leftover
+from mlckit.explanations.upgrade.walker import Change, Upgraded, upgrade
 from mlckit.ir.findings import Finding
 
 # The first rule to find a mistake wins, so within each phase the most certain rules come first.
@@ -98,26 +98,6 @@ RULES = (
 _UPGRADE_HINT = "`mlckit upgrade FILE` rewrites older spellings for you."
 
 # TVM's message for each older spelling whose error does not quote the old word itself.
-_SYMPTOMS = {
-    "s_tir_flag": "does not support statement s_tir|only for s_tir",
-    "kernel_scope": "attribute 'kernel'",
-    "inner_scope": "is not callable|attribute 'world'",
-    "index_parent": "argument 'parent'|Mismatched type|dtype",
-    "target_string": "Cannot parse target string",
-    "bare_tensor": r"\bTensor\b",
-    "sibling_function": "Undefined variable",
-    "packed_call": "call_tir|GlobalVar",
-    "output_type": "dtype|positional argument",
-    "var_type": "ty\\b|argument",
-    "const_dtype": "NumPy dtype",
-    "executable": "'Executable' object",
-    "device_name": "Unknown device",
-    "device_of_target": "Unknown device|an integer is required",
-    "plain_flag": "ir.IntImm",
-    "buffer_alias": "not well-formed",
-    "void_dtype": r"\bvoid\b",
-    "tvm.te.scan": "ScanOp",
-}
 _FAIL_LATER = ("s_tir_flag", "tirx_flag", "target_string")  # on another line than their own
 _MAX_CHARACTERS = 200_000
 
@@ -175,7 +155,7 @@ def error_as_finding(error: Exception) -> Finding:
 
 def script_traceback(error: BaseException, explained: bool) -> str:
     """Format the traceback without TVM's frames, then the explanation or TVM's message."""
-    own_frames = [(frame, line) for frame, line in frames(error) if not is_library_frame(frame)]
+    own_frames = [entry for entry in walk_tb(error.__traceback__) if not is_library_frame(entry[0])]
     lines = ["Traceback (most recent call last):\n", *StackSummary.extract(own_frames).format()]
     # TVMScript is parsed and never run, so the line that fails has no frame of its own.
     if place := re.search(r"^ --> (.*):(\d+):\d+$", str(error), re.MULTILINE):
@@ -188,7 +168,9 @@ def script_traceback(error: BaseException, explained: bool) -> str:
 def _explain_tvm_error(error: Exception, site: Site | None) -> Explanation:
     """Try the rules that need no source code. If none applies, quote TVM's reason."""
     place = site.place(site.node) if site else ""
-    found: Explanation | None = first_explanation(RULES, messages.FailedCall(error, place))
+    found: Explanation | None = first_explanation(
+        RULES, messages.FailedCall(error, str(error), place)
+    )
     with suppress(Exception):
         if not found and (attempt := primitives.failed_primitive(error)):
             found = first_explanation(RULES, attempt) or attempt.explain(None)
@@ -207,10 +189,8 @@ def _explain_tvm_error(error: Exception, site: Site | None) -> Explanation:
 
 def _raised_by_tvm(error: Exception) -> bool:
     """Return whether TVM raised the error itself, and not student code that it called."""
-    if type(error).__module__.partition(".")[0] in ("tvm", "tvm_ffi"):
-        return True
-    stack = [frame for frame, _ in frames(error) if package_of(frame) != "inspect"]
-    return bool(stack) and package_of(stack[-1]) == "tvm"
+    packages = [package for package in map(package_of, frames(error)) if package != "inspect"]
+    return is_tvm_object(error) or packages[-1:] == ["tvm"]
 
 
 @lru_cache(maxsize=8)  # a student often meets several errors in one file
@@ -226,80 +206,71 @@ def _explain_old_spelling(
     Return the explanation if one did, and a sentence for each other older spelling, nearest first.
     """
     if "te.ScanOp" in str(error):  # it fails far from where it was written
-        return Explanation(("te.scan cannot be compiled.", rows("gone")["tvm.te.scan"].new)), []
+        return Explanation(("te.scan cannot be compiled.", GONE["tvm.te.scan"].new)), []
     libraries = ("tvm", "importlib", "contextlib")
-    frame, line = [(f, n) for f, n in frames(error) if package_of(f) not in libraries][-1]
-    file = frame.f_code.co_filename
-    near = range(line, line + 1)
-    if site:
-        file = site.file
-        statement = site.statement
-        line = statement.lineno
-        ends = [node.end_lineno for node in header_nodes(statement) if isinstance(node, ast.expr)]
-        near = range(line, max([line, *filter(None, ends)]) + 1)
+    stack = walk_tb(error.__traceback__)
+    frame, line = [entry for entry in stack if package_of(entry[0]) not in libraries][-1]
+    file = site.file if site else frame.f_code.co_filename
+    near = lines_of(site.statement) if site else [line]
     code = "".join(linecache.getlines(file))
     known = _meanings(frame)
     if len(code) > _MAX_CHARACTERS or (not known and "tvm" not in code):
         return None, []
-    result = _upgraded(code, tuple(known.items()))
-    spellings = [(c.line, c.old, c.row, f"{c}.") for c in result.changes]
+    result = _upgraded(code, known)
+    spellings: dict[Change | Leftover, str] = {change: f"{change}." for change in result.changes}
     for left in result.leftovers:
-        if left.row and left.row.kind == "gone":
-            spellings.append((left.line, left.old, left.row, f"{left.old} is gone. {left.advice}"))
-    spellings.sort(key=lambda entry: abs(entry[0] - line))
-    message = str(error).partition("\n --> ")[0]
+        if left.row.kind == "gone":
+            spellings[left] = f"{left.old} is gone. {left.advice}"
+    nearest = sorted(spellings, key=lambda each: abs(each.line - near[0]))
     # A spelling elsewhere in the file did not fail here, however alike the message.
-    suspects = [entry for entry in spellings if entry[0] in near or entry[2].name in _FAIL_LATER]
-    causes = [text for _, old, row, text in suspects if _is_cause(old, row, error, message)]
-    if isinstance(error, AttributeError) and not causes:
-        causes = _renamed_members(error)
-    others = [
-        text for text in dict.fromkeys(text for *_, text in spellings) if text not in causes[:1]
-    ]
-    if not causes:
+    suspects = (each for each in nearest if each.line in near or each.row.name in _FAIL_LATER)
+    culprit = next((each for each in suspects if _is_cause(each.old, each.row, error)), None)
+    cause = spellings[culprit] if culprit else _renamed_member(error)
+    others = [text for text in dict.fromkeys(spellings[each] for each in nearest) if text != cause]
+    if not cause:
         return None, others
-    source = linecache.getline(file, line).strip()
+    source = linecache.getline(file, near[0]).strip()
     quoted = f"In:  {source}" if source and not source.startswith(("class ", "def ", "@")) else ""
-    lines = ("This code was written for an older TVM.", quoted, causes[0])
-    is_removed = any(text == causes[0] and row.kind == "gone" for *_, row, text in spellings)
-    return Explanation((*lines, "" if others or is_removed else _UPGRADE_HINT)), others
+    hint = "" if others or isinstance(culprit, Leftover) else _UPGRADE_HINT
+    return Explanation(("This code was written for an older TVM.", quoted, cause, hint)), others
 
 
-def _is_cause(old: str, row: Rename, error: Exception, message: str) -> bool:
+def _is_cause(old: str, row: Rename, error: Exception) -> bool:
     """Return whether the error is the one that this older spelling produces."""
-    if row.silent:
+    message = str(error).partition("\n --> ")[0]
+    about_tvm = _mentions_tvm(error) or row.kind == "keyword" or row.name == "tirx_flag"
+    if row.silent or not about_tvm:
         return False
-    if symptom := _SYMPTOMS.get(row.name or row.old):
-        return bool(re.search(symptom, message)) and _mentions_tvm(error)
+    if row.symptom:
+        return bool(re.search(row.symptom, message))
     # The message quotes the one word that is missing.
     quoted = r"(?:attribute|import name|module named|argument) '(?:[\w.]+\.)?(\w+)'"
-    missing = re.findall(quoted, message)
-    words = set(re.findall(r"\w+", f"{row.old} {old if row.kind != 'member' else ''}"))
-    about_tvm = _mentions_tvm(error) or row.kind == "keyword" or row.name == "tirx_flag"
-    return about_tvm and bool(words & {*missing})
+    words = re.findall(r"\w+", f"{row.old} {old if row.kind != 'member' else ''}")
+    return any(missing in words for missing in re.findall(quoted, message))
 
 
 def _mentions_tvm(error: Exception) -> bool:
-    owner = getattr(error, "obj", None)
-    in_tvm = any(package_of(frame) == "tvm" for frame, _ in frames(error))
-    return in_tvm or "'tvm" in str(error) or _meaning(owner) in (TVM_VALUE, EXECUTABLE)
+    in_tvm = "tvm" in map(package_of, frames(error))
+    return in_tvm or "'tvm" in str(error) or is_tvm_object(getattr(error, "obj", None))
 
 
-def _renamed_members(error: AttributeError) -> list[str]:
+def _renamed_member(error: Exception) -> str:
     """Describe a renamed attribute from the live object, when the source cannot tell."""
-    name = re.findall(r"'(\w+)'", str(error))[-1:]
-    if not name or not _mentions_tvm(error):
-        return []
-    if _meaning(error.obj) == EXECUTABLE and hasattr(error.obj.mod, name[0]):  # type: ignore[attr-defined]
-        return [f"After tvm.compile, .{name[0]} is now .mod.{name[0]}."]
-    return [f"{row.old} is now {row.new}." for row in rows("member").values() if [row.old] == name]
+    names = re.findall(r"'(\w+)'", str(error))
+    if not (isinstance(error, AttributeError) and names and _mentions_tvm(error)):
+        return ""
+    name = names[-1]
+    if _meaning(error.obj) == EXECUTABLE and hasattr(error.obj.mod, name):  # type: ignore[attr-defined]
+        return f"After tvm.compile, .{name} is now .mod.{name}."
+    row = rows("member").get(name)
+    return f"{name} is now {row.new}." if row else ""
 
 
-def _meanings(frame: FrameType) -> dict[str, str]:
-    """Return the upgrade's meaning for each name in a frame, or {} if all are foreign."""
+def _meanings(frame: FrameType) -> tuple[tuple[str, str], ...]:
+    """Pair each name in a frame with the upgrade's meaning for it, unless all are foreign."""
     names = {**frame.f_globals, **frame.f_locals}
-    meanings = {name: _meaning(value) for name, value in names.items()}
-    return meanings if any(meaning != FOREIGN for meaning in meanings.values()) else {}
+    meanings = list(map(_meaning, names.values()))
+    return tuple(zip(names, meanings, strict=True)) if set(meanings) - {FOREIGN} else ()
 
 
 def _meaning(value: object) -> str:
@@ -307,7 +278,6 @@ def _meaning(value: object) -> str:
     if isinstance(value, ModuleType):
         # tvm.script.tirx is another name for tvm.tirx.script.
         return re.sub(r"^tvm\.(\w+)\.script(\.parser)?$", r"tvm.script.\1", value.__name__)
-    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
-    if not packages & {"tvm", "tvm_ffi"}:
+    if not is_tvm_object(value):
         return FOREIGN
     return EXECUTABLE if type(value).__name__.endswith("Executable") else TVM_VALUE

@@ -10,24 +10,30 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FunctionType
+from typing import Any
 
 from tvm import relax
 
-from mlckit.explanations import Mistake, Phase, rule, script
-from mlckit.explanations.script import in_a_kernel
-from mlckit.explanations.site import (
-    Site,
+from mlckit.explanations import Mistake, Phase, rule
+from mlckit.explanations.script import buffers, definitions_of, in_a_kernel, parameters_of
+from mlckit.explanations.site import Site, is_from_tvm, reason_lines
+from mlckit.explanations.syntax import (
+    around,
+    callee_of,
+    dotted,
     header_nodes,
-    is_from_tvm,
     last_name,
+    names_under,
     nodes_under,
+    parent_of,
     parts,
-    reason_lines,
+    start_of,
+    text_of,
 )
 from mlckit.text import parse
 
 Definition = ast.FunctionDef | ast.ClassDef
-_DECORATORS = ("prim_func", "function", "ir_module")
+_DECORATORS = {"prim_func", "function", "ir_module"}
 
 
 _TYPES = {"prim_func": "T.Buffer", "function": "R.Tensor"}
@@ -43,24 +49,21 @@ _NO_OPERATOR = "TVM's expressions have no `**`."
 def indented_too_far(site: Site) -> Mistake | None:
     """Explain `return main` or `main.show()` inside the TVMScript function that it names."""
     # If an earlier cell has defined the same name, TVM blames the whole function.
-    statements = [site.statement]
-    if isinstance(site.node, Definition):
-        statements = [*nodes_under(site.node, ast.Return)]
-    for statement in statements:
-        for definition in _tvmscript_around(site, statement):
+    is_whole = isinstance(site.node, Definition)
+    for statement in nodes_under(site.node, ast.Return) if is_whole else [site.statement]:
+        for definition in _tvmscript_around(statement):
             if _names_as_a_program(site, statement, definition):
-                return _unindent(site, statement, definition)
+                return _unindent(statement, definition)
     return None
 
 
 @rule(Phase.SCRIPT, "must have a return value")
 def indented_too_little(site: Site) -> Mistake | None:
     """Explain a Relax function's `return` that sits in the enclosing Python function."""
-    definitions = _tvmscript_around(site, site.node)
+    definitions = _tvmscript_around(site.node)
     function = definitions[0]
-    for statement in _own_returns(site.parents[definitions[-1]]):
-        results = [last_name(part) for part in parts(statement.value)] if statement.value else []
-        if any(script.definitions(site, function, name) for name in results):
+    for statement in _own_returns(parent_of(definitions[-1])):
+        if any(definitions_of(function, last_name(part)) for part in parts(statement.value)):
             cause = f"This `return` is outside {function.name}, which therefore has no result."
             line = function.body[-1].lineno
             return Mistake(cause, f"Indent it, so that it lines up with line {line}.", statement)
@@ -71,11 +74,12 @@ def indented_too_little(site: Site) -> Mistake | None:
 def buffer_from_a_block(site: Site) -> Mistake | None:
     """Explain `return C` in a block. Outside a block, it fails only when compiled."""
     for statement in nodes_under(site.node, ast.Return):
-        result = statement.value
-        if isinstance(result, ast.Name) and result.id in script.buffers(site, statement):
-            cause = f"A TensorIR function cannot return the buffer {result.id}."
-            advice = "Delete the `return`. The caller passes the output in, to be filled."
-            return Mistake(cause, advice, statement)
+        if statement.value and (name := dotted(statement.value)) in buffers(statement):
+            return Mistake(
+                f"A TensorIR function cannot return the buffer {name}.",
+                "Delete the `return`. The caller passes the output in, to be filled.",
+                statement,
+            )
     return None
 
 
@@ -90,11 +94,9 @@ def missing_return(site: Site) -> Mistake | None:
         source = _source_of(function)
         if not source or _own_returns(source) or not _concerns_tvm(site, function, source):
             continue
-        cause = f"{site.text(operand)} is None, because {source.name} has no `return` of its own."
+        cause = f"{text_of(operand)} is None, because {source.name} has no `return` of its own."
         advice = f"End {source.name} with `return` and what it builds."
-        if programs := list(filter(_is_tvmscript, source.body)):
-            program = programs[-1]
-            assert isinstance(program, Definition)
+        for program in _tvmscript(source.body)[-1:]:
             advice = (
                 f"End {source.name} with `return {program.name}`, indented so that it lines up "
                 f"with {_header(program)}."
@@ -106,13 +108,13 @@ def missing_return(site: Site) -> Mistake | None:
 @rule(Phase.SCRIPT)
 def wrong_parameter_type(site: Site) -> Mistake | None:
     """Explain a parameter that has no type, or a type that does not suit its kind of function."""
-    blames_signature = site.around(site.node, ast.arg) or site.node is site.statement
+    blames_signature = around(site.node, ast.arg) or site.node is site.statement
     if site.parsed is not None or not blames_signature:
         return None
     for function in nodes_under(site.statement, ast.FunctionDef):
         kinds = [_TYPES[name] for name in map(last_name, function.decorator_list) if name in _TYPES]
         for arg in function.args.args:
-            if kinds and (mistake := _wrong_type(site, arg, kinds[0])):
+            if kinds and (mistake := _wrong_type(arg, kinds[0])):
                 return mistake
     return None
 
@@ -146,13 +148,19 @@ def ill_formed(site: Site) -> Mistake | None:
 @rule(Phase.SCRIPT)
 def bare_return(site: Site) -> Mistake | None:
     """Explain a `return` with no value, which is meant to end a GPU thread."""
-    statement = site.statement
-    if not isinstance(statement, ast.Return) or statement.value:
-        return None
-    advice = "On a GPU, end this thread with a call."
-    return Mistake(
-        "TVMScript has no bare `return`.", advice, statement, {statement: "T.thread_return()"}
-    )
+    match site.statement:
+        case ast.Return(None):
+            advice = "On a GPU, end this thread with a call."
+            return Mistake(
+                "TVMScript has no bare `return`.", advice, site.statement, "T.thread_return()"
+            )
+    return None
+
+
+def _tvmscript(statements: list[ast.stmt]) -> list[Definition]:
+    """Return the statements that define a TVMScript function or module."""
+    definitions = (each for each in statements if isinstance(each, Definition))
+    return [d for d in definitions if _DECORATORS.intersection(map(last_name, d.decorator_list))]
 
 
 @rule(Phase.SOURCE, r"\*\* or pow\(\)")
@@ -161,15 +169,15 @@ def double_star(site: Site) -> Mistake | None:
     node = _failed_operation(site, ast.Pow)
     if not node or site.dialect == "R":
         return None
-    if isinstance(node, ast.BinOp) and site.text(node.left) == "2" and in_a_kernel(site):
+    if isinstance(node, ast.BinOp) and text_of(node.left) == "2" and in_a_kernel(site):
         shift = ast.unparse(ast.BinOp(ast.Constant(1), ast.LShift(), node.right))
-        if isinstance(site.parents[node], ast.BinOp):
+        if isinstance(parent_of(node), ast.BinOp):
             shift = f"({shift})"
         advice = "For a whole power of 2, shift a 1. For floats there is T.pow."
-        return Mistake(_NO_OPERATOR, advice, node, {node: shift})
+        return Mistake(_NO_OPERATOR, advice, node, shift)
     if site.phase is Phase.PYTHON:
         return None
-    return Mistake(_NO_OPERATOR, "Call its function.", node, {node: _with_calls(site, node)})
+    return Mistake(_NO_OPERATOR, "Call its function.", node, _with_calls(site, node))
 
 
 @rule(Phase.SOURCE, r"\^ operator|unsupported operand type\(s\) for \^")
@@ -186,12 +194,12 @@ def caret(site: Site) -> Mistake | None:
         return Mistake(cause, advice, node)
     # `^` binds more loosely than `+`, so `a^2 + b^2` has to be parsed again as a whole.
     whole: ast.AST = node
-    while isinstance(site.parents[whole], ast.BinOp | ast.UnaryOp):
-        whole = site.parents[whole]
+    while isinstance(parent_of(whole), ast.BinOp | ast.UnaryOp):
+        whole = parent_of(whole)
     advice = (
         f"For a power, use {_POWER_FUNCTIONS[site.dialect]}, or `**` between two Python numbers."
     )
-    return Mistake(cause, advice, whole, {whole: _with_calls(site, whole, carets=True)})
+    return Mistake(cause, advice, whole, _with_calls(site, whole, carets=True))
 
 
 class _PowersToCalls(ast.NodeTransformer):
@@ -218,18 +226,18 @@ class _PowersToCalls(ast.NodeTransformer):
         return isinstance(self.site.value(node), int | float)
 
 
-def _unindent(site: Site, statement: ast.stmt, named: Definition) -> Mistake:
+def _unindent(statement: ast.stmt, named: Definition) -> Mistake:
     """Return the advice for a statement that belongs after the TVMScript definition."""
-    definitions = _tvmscript_around(site, statement)
+    definitions = _tvmscript_around(statement)
     program = definitions[-1]
-    builder = site.parents[program]
+    builder = parent_of(program)
     cause = (
         f"This line is indented inside {definitions[0].name}, so it is read as TVMScript. "
         f"{named.name} is not a program until its definition has ended."
     )
     advice = f"Unindent it, so that it lines up with {_header(program)} on line {program.lineno}."
     if isinstance(statement, ast.Return):
-        if not site.around(builder, ast.FunctionDef):
+        if not around(builder, ast.FunctionDef):
             advice = f"Delete this line. The decorator already makes {program.name} the program."
         elif any(later.lineno > statement.lineno for later in _own_returns(builder)):
             advice = "Delete this line. The Python function around it has its own `return`."
@@ -240,15 +248,9 @@ def _unindent(site: Site, statement: ast.stmt, named: Definition) -> Mistake:
     return Mistake(cause, advice, statement)
 
 
-def _is_tvmscript(node: ast.AST) -> bool:
-    decorators = node.decorator_list if isinstance(node, Definition) else []
-    return any(last_name(decorator) in _DECORATORS for decorator in decorators)
-
-
-def _tvmscript_around(site: Site, node: ast.AST) -> list[Definition]:
+def _tvmscript_around(node: ast.AST) -> list[Definition]:
     """Return the TVMScript function that contains a node, then its module if it has one."""
-    around = site.around(node, ast.stmt)
-    return [outer for outer in around if isinstance(outer, Definition) and _is_tvmscript(outer)]
+    return _tvmscript(around(node, ast.stmt))
 
 
 def _header(definition: Definition) -> str:
@@ -259,24 +261,21 @@ def _header(definition: Definition) -> str:
 def _names_as_a_program(site: Site, statement: ast.stmt, definition: Definition) -> bool:
     """Return whether a statement uses the definition's name to mean the finished program."""
     name = definition.name
-    parameters = [parameter.arg for parameter in nodes_under(definition, ast.arg)]
-    if name in parameters or script.definitions(site, statement, name):
+    if name in parameters_of(definition) or definitions_of(statement, name):
         return False
-    is_return = isinstance(statement, ast.Return)
-    if not is_return and f"Undefined variable: {name}" not in site.message:
+    if not isinstance(statement, ast.Return) and f"Undefined variable: {name}" not in site.message:
         return False
-    for use in header_nodes(statement):
-        if isinstance(use, ast.Name) and use.id == name:
-            parent = site.parents[use]
+    for use in header_nodes(statement, ast.Name):
+        if use.id == name:
+            parent = parent_of(use)
             if isinstance(definition, ast.ClassDef):
                 return not isinstance(parent, ast.Attribute)  # Module.f is valid TVMScript
             # `add(...)` inside `add` means an operator, and `add[i]` means a buffer.
-            is_called = isinstance(parent, ast.Call) and parent.func is use
-            return not is_called and not isinstance(parent, ast.Subscript)
+            return callee_of(parent) is not use and not isinstance(parent, ast.Subscript)
     return False
 
 
-def _own_returns(node: ast.AST) -> list[ast.Return]:
+def _own_returns(node: ast.AST) -> list[Any]:
     """Return the statements that return a value from a function, skipping nested functions."""
     found = []
     for child in ast.iter_child_nodes(node):
@@ -289,38 +288,34 @@ def _own_returns(node: ast.AST) -> list[ast.Return]:
 
 def _operands(site: Site) -> list[ast.expr]:
     """Return the expressions from which the failed operation expected a program."""
-    node = site.node
     statement = site.statement
-    if isinstance(node, ast.Attribute | ast.Subscript):
-        return [node.value]
-    if isinstance(statement, ast.Assign) and node in (statement, *statement.targets):
+    match site.node:
+        case ast.Attribute(owner) | ast.Subscript(owner):
+            return [owner]
+        case ast.Call(_, [first, *_]):
+            return first.values if isinstance(first, ast.Dict) else parts(first)
+    if isinstance(statement, ast.Assign) and site.node in (statement, *statement.targets):
         return [statement.value]  # it could not be unpacked
-    if not (isinstance(node, ast.Call) and node.args):
-        return []
-    first = node.args[0]
-    return first.values if isinstance(first, ast.Dict) else parts(first)
+    return []
 
 
 def _last_assigned(site: Site, name: ast.Name) -> ast.expr | None:
     """Return the expression last assigned to a variable, if the variable's value is None."""
     if site.value(name) is not None:
         return None
-    for statement in _earlier_assignments(site, name):
-        targets = parts(statement.targets[0])
-        for target, value in zip(targets, parts(statement.value), strict=False):
-            if isinstance(target, ast.Name) and target.id == name.id:
+    for statement in _earlier_assignments(site):
+        for target, value in zip(parts(statement.targets[0]), parts(statement.value), strict=False):
+            if dotted(target) == name.id:
                 return value
     return None
 
 
-def _earlier_assignments(site: Site, node: ast.Name) -> Iterator[ast.Assign]:
-    """Yield the assignments above a node, latest first, then those in earlier cells."""
-    position = (node.lineno, node.col_offset)
-    for statement in reversed(nodes_under(site.around(node, ast.Module)[0], ast.Assign)):
-        scopes = site.around(statement, ast.FunctionDef)
-        is_visible = not scopes or scopes[0] in site.around(node, ast.FunctionDef)
-        is_earlier = (statement.lineno, statement.col_offset) < position
-        if is_earlier and is_visible and statement is not site.statement:
+def _earlier_assignments(site: Site) -> Iterator[ast.Assign]:
+    """Yield the assignments above the failing statement, latest first, then earlier cells'."""
+    scopes = around(site.node, ast.FunctionDef, ast.Module)
+    for statement in reversed(nodes_under(site.source.tree, ast.Assign)):
+        is_visible = around(statement, ast.FunctionDef, ast.Module)[0] in scopes
+        if is_visible and start_of(statement) < start_of(site.statement):
             yield statement
     for cell in reversed(site.names.get("_ih", [])[:-1]):  # IPython's input history
         with suppress(SyntaxError):
@@ -337,22 +332,24 @@ def _source_of(function: object) -> ast.FunctionDef | None:
 
 def _concerns_tvm(site: Site, function: FunctionType, source: ast.FunctionDef) -> bool:
     """Return whether the function, or the code that failed on its result, uses TVM or mlckit."""
-    values = [function.__globals__.get(name.id) for name in nodes_under(source, ast.Name)]
-    values += [site.value(name) for name in nodes_under(site.node, ast.Name)]
+    values = [
+        *map(function.__globals__.get, names_under(source)),
+        *map(site.names.get, names_under(site.node)),
+    ]
     return any(is_from_tvm(value) or getattr(value, "__name__", "") == "mlckit" for value in values)
 
 
-def _wrong_type(site: Site, arg: ast.arg, wanted: str) -> Mistake | None:
+def _wrong_type(arg: ast.arg, wanted: str) -> Mistake | None:
     advice = f'Give it a shape and a dtype, as in {arg.arg}: {wanted}((n,), "float32").'
     if arg.arg == "self":
         return Mistake("A module's functions are not methods.", "Delete `self`.", arg)
     if not (annotation := arg.annotation):
         return Mistake(f"The parameter {arg.arg} has no type.", advice, arg)
-    given = site.text(getattr(annotation, "func", annotation))
+    given = text_of(callee_of(annotation))
     if isinstance(annotation, ast.Call) and given != wanted and given in _TYPES.values():
         cause = f"This kind of function takes {wanted}, but {arg.arg} is {given}."
         return Mistake(cause, "", arg, {annotation.func: wanted})
-    text = site.text(annotation)
+    text = text_of(annotation)
     cause = f"{text} is not one of TVMScript's types."
     if text in ("int", "float") and wanted == "T.Buffer":
         advice = f"Use T.{text}32. A size can simply come from the Python function around."
@@ -364,31 +361,26 @@ def _wrong_type(site: Site, arg: ast.arg, wanted: str) -> Mistake | None:
 
 def _failed_operation(site: Site, operator: type[ast.operator]) -> ast.AST | None:
     """Return the failed `a op b` or `a op= b`. For the second, TVM blames only `a`."""
-    node = site.node
-    if isinstance(site.statement, ast.AugAssign) and node is site.statement.target:
-        node = site.statement
-    is_operation = isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, operator)
-    return node if is_operation else None
+    node = site.statement if site.node is getattr(site.statement, "target", None) else site.node
+    return node if isinstance(getattr(node, "op", None), operator) else None
+
+
+def _carets_to_stars(text: str) -> str:
+    """Replace each `^` outside square brackets. One in an index is a real XOR."""
+    result, *pieces = text.split("^")
+    for piece in pieces:
+        result += ("**" if result.count("[") == result.count("]") else "^") + piece
+    return result
 
 
 def _with_calls(site: Site, node: ast.AST, carets: bool = False) -> str:
     """Return a node's source text with each power rewritten as a function call."""
-    text = site.text(node)
+    text = text_of(node)
     if isinstance(node, ast.AugAssign):
-        target = site.text(node.target)
-        return f"{target} = {_POWER_FUNCTIONS[site.dialect]}({target}, {site.text(node.value)})"
+        target = text_of(node.target)
+        return f"{target} = {_POWER_FUNCTIONS[site.dialect]}({target}, {text_of(node.value)})"
     if "#" in text:  # a comment would swallow the lines that were joined to it
         text = ast.unparse(node)
     if carets:
         text = _carets_to_stars(text)
     return ast.unparse(_PowersToCalls(site).visit(parse(text)))
-
-
-def _carets_to_stars(text: str) -> str:
-    """Replace each `^` outside square brackets. One in an index is a real XOR."""
-    depth = 0
-    pieces = []
-    for character in text:
-        depth += {"[": 1, "]": -1}.get(character, 0)
-        pieces.append("**" if character == "^" and depth == 0 else character)
-    return "".join(pieces)

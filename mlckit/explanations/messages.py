@@ -5,6 +5,8 @@ describes the placeholders in them.
 """
 
 import re
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from mlckit.explanations import Mistake, Phase, Rule, rule, text_rule
@@ -205,16 +207,23 @@ _CALL_MESSAGES = (
         "emit_output marks a result of a dataflow block, but is called outside one.",
         "Indent it under `with builder.dataflow():`.",
     ),
-    (
-        r"seed must be in the range (\[.*\])",
-        "TVM does not take that seed.",
-        "Choose one in {0}.",
-    ),
+    (r"seed must be in the range (\[.*\])", "TVM does not take that seed.", "Choose one in {0}."),
     (
         r"(?:use of undefined variable |In PrimFunc \w+ variables [(\[])(\w+)",
         "The program uses {0}, but no loop, axis or parameter gives it a value.",
         "If {0} is from te.reduce_axis, sum over it with te.sum(..., axis={0}). If it is a size, "
         "make it a dimension of one of the parameters.",
+    ),
+    (
+        "A SeqStmt of length 1 is prohibited|An empty SeqStmt is prohibited",
+        "A tirx.SeqStmt needs two or more statements, but is given fewer.",
+        "For one statement, use that statement itself. For none, use tirx.Evaluate(0).",
+    ),
+    (
+        "structural mutate result does not match the declared type",
+        "A rule given to structural_map returns something that cannot take its node's place.",
+        "Return a statement for a statement, and an expression for an expression. A Python number "
+        "is neither: write T.int32(0) for 0, or tirx.const(0, node.ty.dtype) to keep the dtype.",
     ),
     (
         "Expected buffer index to be an integer",
@@ -255,6 +264,11 @@ _OPERAND_MESSAGES = (
 
 
 _SCHEDULE_MESSAGES = (
+    (
+        r"Found +\d+ blocks with the name: (.*)",
+        'Several blocks are called "{0}".',
+        "Give each its own name, or keep the handle that the primitive which made it returned.",
+    ),
     (
         "has init statement",
         'Block "{at.block.name}" is a reduction. Only a block that computes each element in '
@@ -325,15 +339,14 @@ _SCHEDULE_MESSAGES = (
 )
 
 
+@dataclass
 class FailedCall:
     """The subject of the rules that need only the message of a failed call to TVM."""
 
     phase = Phase.CALL
-
-    def __init__(self, error: Exception, place: str) -> None:
-        self.error = error
-        self.message = str(error)
-        self.place = place
+    error: Exception
+    message: str
+    place: str
 
     def explain(self, mistake: Mistake) -> Explanation:
         """Quote the student's line too, since a notebook shows this in place of the traceback."""
@@ -344,9 +357,10 @@ class FailedCall:
 def wrong_arguments(call: FailedCall, name: str, signature: str) -> Mistake | None:
     """Explain a compiled function that is called with the wrong number or kind of arrays."""
     parameters = _PARAMETER.findall(signature)
-    calls = (frame for frame, _ in frames(call.error) if frame.f_code.co_name == "__call__")
-    arguments = (frame.f_locals.get("args") for frame in calls)
-    given = next((args for args in arguments if isinstance(args, tuple)), None)
+    arguments = (
+        f.f_locals.get("args") for f in frames(call.error) if f.f_code.co_name == "__call__"
+    )
+    given: Any = next((args for args in arguments if isinstance(args, tuple)), None)
     headline = f"TVM refused the call to {name}({', '.join(each[0] for each in parameters)})."
     if count := re.match(r"Expected (\d+) arguments", call.message):
         got = "" if given is None else f", but was given {len(given)}"
@@ -358,9 +372,9 @@ def wrong_arguments(call: FailedCall, name: str, signature: str) -> Mistake | No
     if not (wrong := re.match(r"\w+ \w+\.(dtype|shape|ndim|strides)", call.message)):
         quoted = " ".join(re.sub(_SIGNATURE, "", call.message).split())
         return Mistake(headline, f"For {parameter}: {quoted}")
-    value: Any = None if given is None else given[int(position[1])]
     actual = ""
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
+    with suppress(AttributeError, TypeError):  # the argument is not an array, or was not found
+        value = given[int(position[1])]
         actual = describe(value.dtype, tuple(value.shape))
     if wrong[1] == "strides" and actual.endswith(f"[{shape}]"):
         advice = "Pass a copy, from np.ascontiguousarray."

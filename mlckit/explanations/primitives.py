@@ -8,24 +8,17 @@ import ast
 import inspect
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from types import FrameType
 from typing import Any
 
 from tvm import s_tir
 
-from mlckit.explanations import Mistake, Phase, rule
-from mlckit.explanations.site import (
-    Explanation,
-    Site,
-    frames,
-    last_name,
-    package_of,
-    parts,
-    plain_lines,
-    raw_reason,
-)
-from mlckit.ir.nest import BlockRef, LoopRef, is_handle, operand_of, read_nest
+from mlckit.explanations import Mistake, Phase, rule, rules_in
+from mlckit.explanations.site import Explanation, Site, frames, package_of, plain_lines, raw_reason
+from mlckit.explanations.syntax import arguments_of, last_name, parts
+from mlckit.ir.nest import is_handle, operand_of, read_nest
 from mlckit.ir.program import function_names
 from mlckit.ir.records import Axis, Block, Loop, Nest
 from mlckit.text import listed, plural
@@ -59,10 +52,14 @@ class Attempt:
         self.parameters = inspect.signature(getattr(sch, self.primitive)).parameters
         self.arguments = {n: frame.f_locals[n] for n in self.parameters if n in frame.f_locals}
         self.callers = callers  # the frames outside TVM, innermost first
+        steps = sch.trace.insts if sch.trace else ()
+        self.history = [(re.sub(r"\B([A-Z])", r"_\1", s.kind.name).lower(), s) for s in steps]
+        groups = (v if isinstance(v, list | tuple) else [v] for v in self.arguments.values())
+        handles = [value for group in groups for value in group if is_handle(value)]
+        self.stale_handles = [handle for handle in handles if _resolve(sch, handle) is None]
 
         # Choose the function that holds most of the loops and blocks given.
-        refs = [_resolve(sch, value) for value in _flat_values(self.arguments)]
-        wanted = {getattr(ref, "id", None) or f"block {getattr(ref, 'name', '')}" for ref in refs}
+        wanted = {getattr(_resolve(sch, handle), "id", None) for handle in handles}
         working = getattr(sch.func_working_on, "name_hint", None)
         nests = [read_nest(sch.mod, name) for name in function_names(sch.mod)]
         self.nest = max(
@@ -81,8 +78,11 @@ class Attempt:
         names = [labels[label][1] for label in _LABEL.findall(raw) if label in labels]
         # The blocks that the message names, and the loops among the arguments.
         self.named = [block for name in names for block in self.nest.blocks if block.name == name]
-        rows = map(self.row_of, _flat_values(self.arguments))
-        self.loops = [row for row in rows if isinstance(row, Loop)]
+        self.loops = [row for row in map(self.row_of, handles) if isinstance(row, Loop)]
+        # The block that the primitive was given, or else the first that TVM's message names.
+        given = self.arguments.get("block")
+        found = (b for b in self.nest.blocks if b.name == given or b is self.row_of(given))
+        self.block: Any = next(iter([*found, *self.named]), None)
 
     def explain(self, mistake: Mistake | None) -> Explanation:
         """Lay out a mistake under the refused call. With no mistake, quote TVM's reason."""
@@ -92,29 +92,13 @@ class Attempt:
         marked = frozenset(row.id for row in [*self.loops, *self.named, self.block] if row)
         return Explanation((self.headline, *lines), self.nest, marked, understood=bool(mistake))
 
-    def row_of(self, value: object) -> Loop | Block | None:
+    def row_of(self, value: object) -> Any:
         """Return the loop or block of the nest that a handle refers to, if any."""
-        ref = _resolve(self.sch, value)
-        if isinstance(ref, LoopRef):
-            return self.nest.loops.get(ref.id)
-        name = ref.name if isinstance(ref, BlockRef) else None
-        return next((block for block in self.nest.blocks if block.name == name), None)
+        wanted = getattr(_resolve(self.sch, value), "id", None)
+        return next((row for row in self.nest.rows if row.id == wanted), None)
 
-    @property
-    def block(self) -> Block | None:
-        """The block that the primitive was given, or else the first that TVM's message names."""
-        given = self.arguments.get("block")
-        row = self.row_of(given) or next((b for b in self.nest.blocks if b.name == given), None)
-        return row if isinstance(row, Block) else next(iter(self.named), None)
-
-    @property
-    def stale_handles(self) -> list[Any]:
-        """The handles among the arguments that no longer refer to anything."""
-        return [
-            v
-            for v in _flat_values(self.arguments)
-            if is_handle(v) and _resolve(self.sch, v) is None
-        ]
+    def reduce_axes(self, block: Block) -> list[Axis]:
+        return [axis for axis in self.nest.axes(block) if axis.kind == "reduce"]
 
     def variable_for(self, handle: Any) -> str | None:
         """Return the name of the student's variable that holds a handle, if any."""
@@ -127,9 +111,6 @@ class Attempt:
     def inside(self, loop: Loop) -> list[Block]:
         """Return the blocks inside a loop."""
         return [block for block in self.nest.blocks if loop.id in block.around]
-
-    def reduce_axes(self, block: Block) -> list[Axis]:
-        return [axis for axis in self.nest.axes(block) if axis.kind == "reduce"]
 
     @property
     def headline(self) -> str:
@@ -163,13 +144,20 @@ class Attempt:
 def failed_primitive(error: Exception) -> Attempt | None:
     """Return the outermost call of a schedule primitive in an error's traceback, if any."""
     callers: list[FrameType] = []
-    for frame, _ in frames(error):
+    for frame in frames(error):
         sch = frame.f_locals.get("self")
         name = frame.f_code.co_name
         if package_of(frame) != "tvm":
             callers.insert(0, frame)
         elif isinstance(sch, s_tir.Schedule) and name[0] != "_" and hasattr(sch, name):
             return Attempt(error, frame, callers)
+    return None
+
+
+def _resolve(sch: Any, value: object) -> object:
+    """Resolve a handle to its loop or block. Return None for a stale handle or another value."""
+    with suppress(RuntimeError, ValueError, IndexError):
+        return operand_of(sch, value) if is_handle(value) else None
     return None
 
 
@@ -196,9 +184,8 @@ def miscounted_results(site: Site) -> Mistake | None:
         return None
     names = plural(len(parts(target)), "name")
     if primitive == "get_loops" and args:
-        block = site.value(args[0])
-        if isinstance(args[0], ast.Call) and last_name(args[0]) == "get_sblock":
-            block = site.value(args[0].args[0])
+        given = args[0]
+        block = site.value(arguments_of(given)[0] if last_name(given) == "get_sblock" else given)
         name = block if isinstance(block, str) else sch.get(block).name_hint
         copy = sch.copy()  # so that the student's trace gains no steps
         loops = [str(copy.get(loop).loop_var.name) for loop in copy.get_loops(name)]
@@ -224,31 +211,31 @@ def miscounted_results(site: Site) -> Mistake | None:
 def stale_handle(at: Attempt) -> Mistake:
     """Explain a handle to a loop or a block that an earlier step has replaced."""
     handle = at.stale_handles[0]
-    steps = list(at.sch.trace.insts)
     kind = "loop" if "loop" in at.message else "block"
     name = at.variable_for(handle)
     who = f"{kind} {name}" if name else f"that {kind}"
-    born = next(n for n, step in enumerate(steps) if any(handle.same_as(o) for o in step.outputs))
-    later = [(re.sub(r"\B([A-Z])", r"_\1", step.kind.name).lower(), step) for step in steps[born:]]
-    for primitive, step in later:
-        given = any(is_handle(value) and handle.same_as(value) for value in step.inputs)
+    born = next(
+        n for n, (_, step) in enumerate(at.history) if any(map(handle.same_as, step.outputs))
+    )
+    how = ""
+    for primitive, step in at.history[born:]:
+        given = any(map(handle.same_as, filter(is_handle, step.inputs)))
         if given and primitive in _CONSUME_LOOPS:
-            names = [name for name in map(at.variable_for, step.outputs) if name]
-            rows = [row.name for row in map(at.row_of, step.outputs) if row]
-            made = f": {listed(names or rows)}" if names or rows else ""
+            names = listed(filter(None, map(at.variable_for, step.outputs)))
+            made = names or listed(row.name for row in map(at.row_of, step.outputs) if row)
             return Mistake(
                 f"An earlier {primitive} consumed {who}, so it no longer exists.",
-                f"Use the loops that {primitive} returned{made}.",
+                f"Use the loops that {primitive} returned" + (f": {made}." if made else "."),
             )
         if given and primitive.endswith("inline"):
             return Mistake(
                 f"An earlier {primitive} removed {who}.", "Schedule the block that it went into."
             )
-    rebuilt = [primitive for primitive, _ in later if primitive in _REBUILD_LOOPS]
-    fetch = _FETCH[kind]
+        if primitive in _REBUILD_LOOPS:
+            how = f", as {primitive} does"
     return Mistake(
-        f"An earlier step has replaced {who}" + (f", as {rebuilt[-1]} does." if rebuilt else "."),
-        f"Fetch it again with {fetch}. If you reran a cell, make a new schedule first.",
+        f"An earlier step has replaced {who}{how}.",
+        f"Fetch it again with {_FETCH[kind]}. If you reran a cell, make a new schedule first.",
     )
 
 
@@ -258,16 +245,15 @@ def foreign_handle(at: Attempt) -> Mistake:
     kind = "loop" if "LoopRV" in at.message else "block"
     name = at.variable_for(at.stale_handles[0])
     who = f"The {kind} {name}" if name else f"That {kind}"
-    fetch = _FETCH[kind]
     return Mistake(
         f"{who} comes from another schedule. Each schedule knows only what it handed out itself.",
-        f"Fetch it again from this one, with {fetch}, as you must after making a new schedule.",
+        f"Fetch it again from this one, with {_FETCH[kind]}, as you must after making a new "
+        "schedule.",
     )
 
 
-@rule(Phase.SCHEDULE, "Cannot find a block with the name")
-def no_such_block(at: Attempt) -> Mistake:
-    name = at.message.partition("name: ")[2]
+@rule(Phase.SCHEDULE, "Cannot find a block with the name: (.*)")
+def no_such_block(at: Attempt, name: str) -> Mistake:
     names = [block.name for block in at.nest.blocks]
     if f"{name}_update" in names:
         return Mistake(
@@ -275,28 +261,18 @@ def no_such_block(at: Attempt) -> Mistake:
             f'Use "{name}_update" for the update, and "{name}_init" for the init.',
         )
     close = get_close_matches(name, names, n=1) or [n for n in names if n.lower() == name.lower()]
-    cause = (
-        f'There is no block "{name}". The blocks are {quoted_names(at.nest.blocks[:12]) or "none"}.'
-    )
     advice = (
         f'Did you mean "{close[0]}"?' if close else "Use the name in its T.sblock or te.compute."
     )
-    if any("Inline" in step.kind.name for step in at.sch.trace.insts):
+    if any(primitive.endswith("inline") for primitive, _ in at.history):
         advice += "\nA block that was inlined no longer exists."
-    return Mistake(cause, advice)
-
-
-@rule(Phase.SCHEDULE, r"Found +\d+ blocks with the name")
-def ambiguous_block(at: Attempt) -> Mistake:
-    return Mistake(
-        f'Several blocks are called "{at.message.partition("name: ")[2]}".',
-        "Give each its own name, or keep the handle that the primitive which made it returned.",
-    )
+    known = quoted_names(at.nest.blocks[:12]) or "none"
+    return Mistake(f'There is no block "{name}". The blocks are {known}.', advice)
 
 
 @rule(Phase.SCHEDULE, "`buffer_index` is required|Could not find buffer")
 def no_such_buffer(at: Attempt) -> Mistake:
-    block = at.block or at.named[0]
+    block = at.block
     reads = "read" in at.primitive or "read regions" in at.message
     choices = [f"{n} for {name}" for n, name in enumerate(block.reads if reads else block.writes)]
     verb = "reads" if reads else "writes"
@@ -307,18 +283,4 @@ def no_such_buffer(at: Attempt) -> Mistake:
     )
 
 
-def _flat_values(arguments: dict[str, Any]) -> list[Any]:
-    """Return the values of the arguments, with lists and tuples flattened."""
-    groups = (v if isinstance(v, list | tuple) else [v] for v in arguments.values())
-    return [value for group in groups for value in group]
-
-
-def _resolve(sch: Any, value: object) -> object:
-    """Resolve a handle to its loop or block. Return None for a stale handle or another value."""
-    try:
-        return operand_of(sch, value) if is_handle(value) else None
-    except (RuntimeError, ValueError, IndexError):
-        return None
-
-
-RULES = (stale_handle, foreign_handle, no_such_block, ambiguous_block, no_such_buffer)
+RULES = rules_in(globals())

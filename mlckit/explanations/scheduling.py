@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from tvm import s_tir
 
-from mlckit.explanations import Mistake, Phase, rule
+from mlckit.explanations import Mistake, Phase, rule, rules_in
 from mlckit.explanations.primitives import Attempt, quoted_names, reduction_loops
 from mlckit.ir import blocks
 from mlckit.ir.nest import is_handle, read_nest
@@ -47,12 +47,11 @@ def not_well_declared(at: Attempt) -> Mistake | None:
     """Explain a block that TVM sees as neither a complete block nor a reduction."""
     block = at.named[0]
     found = blocks.misdeclared_axes(isolate(at.sch.mod, at.nest.name))
-    wrong_axes = [misdeclared for misdeclared in found if misdeclared.block == block.name]
+
     who = f'Block "{block.name}"'
     outputs = listed(block.writes)
     fix = "Fix the block's declaration, then schedule it again."
-    if wrong_axes:
-        lines = [_misdeclared(misdeclared) for misdeclared in wrong_axes[:2]]
+    if lines := [_misdeclared(axis) for axis in found if axis.block == block.name][:2]:
         if not block.has_init:
             lines.append("The block also needs T.init, to set its starting value.")
         return Mistake("\n".join(lines), fix)
@@ -116,19 +115,19 @@ def output_block(at: Attempt) -> Mistake:
     return Mistake(cause, f"To move a consumer into its producer, use reverse_{primitive}.")
 
 
-@rule(Phase.SCHEDULE, r"requires all the (?:consumer|producer)\(s\)")
-def not_under_the_loop(at: Attempt) -> Mistake:
+@rule(Phase.SCHEDULE, r"requires all the (consumer|producer)\(s\)")
+def not_under_the_loop(at: Attempt, role: str) -> Mistake:
     """Explain a move to a loop that does not hold the block's consumers or producers."""
     block = at.block
     loop = at.loops[0]
-    forward = at.primitive == "compute_at"
-    assert block
-    needs, other = (_consumers, _producers) if forward else (_producers, _consumers)
-    role, opposite = ("consumer", "reverse_compute_at") if forward else ("producer", "compute_at")
+    needs, other = (_consumers, _producers) if role == "consumer" else (_producers, _consumers)
     outside = quoted_names([b for b in needs(at, block) if loop.id not in b.around] or at.named)
-    wanted = f'every {role} of "{block.name}" inside loop {loop.name}'
-    cause = f"{at.primitive} needs {wanted}, but {outside} is outside it."
+    cause = (
+        f'{at.primitive} needs every {role} of "{block.name}" inside loop {loop.name}, but '
+        f"{outside} is outside it."
+    )
     if held := quoted_names(b for b in other(at, block) if loop.id in b.around):
+        opposite = "reverse_compute_at" if role == "consumer" else "compute_at"
         return Mistake(
             cause,
             f'Loop {loop.name} holds {held}, of which "{block.name}" is the {role}: '
@@ -142,7 +141,6 @@ def own_loop(at: Attempt) -> Mistake:
     """Explain a move of a block to one of its own loops."""
     block = at.block
     loop = at.loops[0]
-    assert block
     role = "consumer" if at.primitive == "compute_at" else "producer"
     others = quoted_names((_consumers if role == "consumer" else _producers)(at, block))
     place = "already inside" if loop.id in block.around else "not in the same enclosing block as"
@@ -218,7 +216,7 @@ def imperfect_nest(at: Attempt) -> Mistake:
 @rule(Phase.SCHEDULE, "only allowed to read a single buffer|only a single producer block")
 def no_single_producer(at: Attempt) -> Mistake:
     """Explain reverse_compute_inline of a block without one elementwise producer."""
-    block = at.block or at.named[0]
+    block = at.block
     if len(producers := _producers(at, block)) != 1:
         has = f"has several: {quoted_names(producers)}" if producers else "has none"
         return Mistake(
@@ -247,19 +245,17 @@ def foreign_loop(at: Attempt) -> Mistake:
 @rule(Phase.SCHEDULE, "TensorRegion pattern match failed")
 def cannot_infer_region(at: Attempt) -> Mistake:
     """Explain a move for which TVM cannot infer the region that the block must compute."""
-    block = at.block or at.named[0]
     if at.primitive == "compute_at":
         return Mistake(
-            f'Block "{block.name}" does not write one element for each value of its axes, so TVM '
-            "cannot cut it to fit a loop.",
+            f'Block "{at.block.name}" does not write one element for each value of its axes, so '
+            "TVM cannot cut it to fit a loop.",
             "Leave it where it is, and move its consumer instead, with reverse_compute_at.",
         )
-    else:
-        return Mistake(
-            f'Block "{block.name}" reads its producer at a sum of indices, as a window does. TVM '
-            "cannot work back from that.",
-            "Move the producer instead, with compute_at.",
-        )
+    return Mistake(
+        f'Block "{at.block.name}" reads its producer at a sum of indices, as a window does. TVM '
+        "cannot work back from that.",
+        "Move the producer instead, with compute_at.",
+    )
 
 
 @rule(Phase.SCHEDULE, "only one child block")
@@ -323,7 +319,7 @@ def _is_split_reduction(at: Attempt, block: Block) -> bool:
 
 
 def _was_decomposed(at: Attempt) -> bool:
-    return any(step.kind.name == "DecomposeReduction" for step in at.sch.trace.insts)
+    return "decompose_reduction" in dict(at.history)
 
 
 def _init_without_a_loop(at: Attempt, update: Block) -> Block | None:
@@ -332,19 +328,17 @@ def _init_without_a_loop(at: Attempt, update: Block) -> Block | None:
     init, *others = at.inside(loop)
     if not _was_decomposed(at) or others != [update] or init.writes != update.writes:
         return None
-    reducing = {loop_id for axis in at.reduce_axes(update) for loop_id in axis.loops}
-    outermost_inside = update.around[len(init.around) :][:1]
-    return init if init.around[-1] == loop.id and reducing & {*outermost_inside} else None
+    is_reduced = any(other.around == init.around for other in reduction_loops(at.nest, update))
+    return init if init.around[-1] == loop.id and is_reduced else None
 
 
-def _misdeclared(misdeclared: blocks.MisdeclaredAxis) -> str:
+def _misdeclared(found: blocks.MisdeclaredAxis) -> str:
     """Describe an axis whose declared kind contradicts how the block uses it."""
-    axis = misdeclared.axis
-    target = misdeclared.target
-    opening = f'Block "{misdeclared.block}" declares {axis}'
-    if misdeclared.declared == "reduce":
-        return f"{opening} a reduction, but {axis} indexes {target}, so it must be spatial."
-    return f"{opening} spatial, but every {axis} updates {target}, so it must be a reduction."
+    axis = found.axis
+    opening = f'Block "{found.block}" declares {axis}'
+    if found.declared == "reduce":
+        return f"{opening} a reduction, but {axis} indexes {found.target}, so it must be spatial."
+    return f"{opening} spatial, but every {axis} updates {found.target}, so it must be a reduction."
 
 
 def _several_writers(at: Attempt, buffer: str) -> Mistake:
@@ -362,22 +356,4 @@ def _writers(at: Attempt, buffers: Collection[str]) -> list[Block]:
     return [block for block in at.nest.blocks if {*block.writes} & {*buffers}]
 
 
-RULES = (
-    reduction_loop,
-    not_well_declared,
-    not_the_only_writer,
-    output_block,
-    not_under_the_loop,
-    own_loop,
-    init_too_deep,
-    factors_too_small,
-    annotated_loop,
-    not_neighbours,
-    imperfect_nest,
-    no_single_producer,
-    foreign_loop,
-    cannot_infer_region,
-    not_one_block,
-    rfactor_of_a_spatial_loop,
-    intrinsic_mismatch,
-)
+RULES = rules_in(globals())

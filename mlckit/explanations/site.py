@@ -5,22 +5,32 @@ end.
 """
 
 import ast
-import builtins
 import linecache
 import re
 import sys
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from traceback import walk_tb
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 import tvm
 
 from mlckit.core.display import Displayed, render
 from mlckit.core.listing import excerpt_html
 from mlckit.explanations import Mistake, Phase
+from mlckit.explanations.syntax import (
+    around,
+    end_of,
+    last_name,
+    lines_of,
+    nodes_under,
+    one_line,
+    position_of,
+    start_of,
+)
 from mlckit.explanations.upgrade.source import Edit, Source
 from mlckit.ir.records import Nest
 from mlckit.text import parse
@@ -59,7 +69,6 @@ _INTERNAL = (
 )
 
 
-Node = TypeVar("Node", bound=ast.AST)
 Span = tuple[tuple[int, int], tuple[int, int]]  # the line and column of each end
 
 UNKNOWN: Any = object()
@@ -134,18 +143,21 @@ def reason_lines(error: BaseException) -> list[str]:
     return plain_lines(raw_reason(error))
 
 
-def frames(error: BaseException) -> Iterator[tuple[FrameType, int]]:
-    """Yield each frame of an error's traceback with its line number, outermost first."""
-    return walk_tb(error.__traceback__)
+def frames(error: BaseException) -> list[FrameType]:
+    """Return the frames of an error's traceback, outermost first."""
+    return [frame for frame, _ in walk_tb(error.__traceback__)]
 
 
 def package_of(frame: FrameType) -> str:
     """Return the name of a frame's top-level package. TVM's C++ and parser count as "tvm"."""
-    if re.search(r"\.(cc|h|pxi)$|^<(ast|unknown)>$", frame.f_code.co_filename):
+    file = frame.f_code.co_filename  # a frame that TVM rebuilds has no module
+    if re.search(r"\.(cc|h|pxi)$|^<(ast|unknown)>$", file) or file.startswith(_TVMS_FOLDER):
         return "tvm"
-    if frame.f_code.co_filename.startswith(_TVMS_FOLDER):  # rebuilt frames have no module
-        return "tvm"
-    package = str(frame.f_globals.get("__name__", "")).partition(".")[0]
+    return _top_package(frame.f_globals.get("__name__", ""))
+
+
+def _top_package(module: object) -> str:
+    package = str(module).partition(".")[0]
     return "tvm" if package == "tvm_ffi" else package
 
 
@@ -158,106 +170,85 @@ def is_library_frame(frame: FrameType) -> bool:
 class Site:
     """The place in the student's source where an error arose, and the values of the names there.
 
-    `node` is the smallest piece of syntax that TVM or Python blames. `outer` holds the local
-    variables of the student's innermost Python frame, and `names` holds every name in scope.
+    `node` is the smallest piece of syntax that TVM or Python blames. `sizes` names the
+    integers in the student's innermost Python frame, and `names` holds every name in scope.
     """
 
     def __init__(self, error: Exception) -> None:
-        stack = [frame for frame, _ in frames(error)]
+        stack = frames(error)
         depth = max(n for n, frame in enumerate(stack) if not is_library_frame(frame))
+        own = stack[depth]
         # The local variables of TVM's frames, by function name. The innermost frame wins.
-        inside = {f.f_code.co_name: f.f_locals for f in stack if package_of(f) == "tvm"}
+        self.inside = {f.f_code.co_name: f.f_locals for f in stack if package_of(f) == "tvm"}
         self.error = error
-        self.inside = inside
         self.message = str(error).partition("\n --> ")[0]
-        self.in_script = "report_error" in inside
-        self.in_compute = "compute" in inside
-        self.phase = Phase.COMPUTE if self.in_compute else Phase.PYTHON
-        outer = stack[depth].f_locals
-        parameters_first = stack[depth].f_code.co_varnames
-        self.outer = {name: outer[name] for name in (*parameters_first, *outer) if name in outer}
-        if self.in_script:
+        parameters_first = dict.fromkeys(own.f_code.co_varnames) | dict(own.f_locals)
+        self.sizes = [name for name, value in parameters_first.items() if isinstance(value, int)]
+        self.parsed = None  # set if only TVMScript's final well-formedness check failed
+        self.is_placed = True
+        report = self.inside.get("report_error", {})
+        self.in_script = bool(report)
+        if report:
             self.phase = Phase.SCRIPT
-            source = inside["report_error"]["self"].diag.source
+            source = report["self"].diag.source
             self.file = source.source_name
             text = source.full_source
             entry = next(f.f_locals for f in stack if {"extra_vars", "source"} <= {*f.f_locals})
             tables = [f.f_locals["var_values"] for f in stack if "var_values" in f.f_locals]
             self.names = {**entry["extra_vars"], **(tables[-1] if tables else {})}
-            self.parsed = entry.get("ret")  # set if only the final well-formedness check failed
-            blamed = inside["report_error"]["node"]
-            self.is_placed = getattr(blamed, "lineno", None) is not None
-            line, column, end_line, end_column = source.location(blamed)
-            span: Span = (line, column - 1), (end_line, end_column - 1)
+            self.parsed = entry.get("ret")
+            self.is_placed = getattr(report["node"], "lineno", None) is not None
+            line, column, end_line, end_column = source.location(report["node"])
+            start = line, column - 1
+            end = end_line, end_column - 1
         else:
-            self.file = stack[depth].f_code.co_filename
+            self.phase = Phase.COMPUTE if "compute" in self.inside else Phase.PYTHON
+            self.file = own.f_code.co_filename
             text = ""
-            self.parsed = None
-            self.is_placed = True
-            self.names = {**stack[depth].f_globals, **stack[depth].f_locals}
-            span = _span_of_frame(error.__traceback__, depth)
+            self.names = {**own.f_globals, **own.f_locals}
+            start, end = _span_of_frame(error.__traceback__, depth)
         self.source = Source("".join(linecache.getlines(self.file)) or text)
-        tree = self.source.tree
-        self.parents = {c: node for node in ast.walk(tree) for c in ast.iter_child_nodes(node)}
         if self.is_placed:
-            self.node: ast.AST = [n for n in ast.walk(tree) if _holds(n, span)][-1]
+            spans = {n: position_of(n) for n in self.source.nodes if hasattr(n, "lineno")}
+            self.node = [n for n, (first, last) in spans.items() if first <= start and end <= last][
+                -1
+            ]
         else:  # TVM blames the whole function, or the whole module
-            definitions = nodes_under(tree, ast.FunctionDef, ast.ClassDef)
-            self.node = next(node for node in definitions if node.lineno >= span[0][0])
-
-    def around(self, node: ast.AST, *kinds: type[Node]) -> list[Node]:
-        """Return `node` and its ancestors, innermost first, keeping only the given kinds."""
-        outer = self.around(self.parents[node], *kinds) if node in self.parents else []
-        return [node, *outer] if isinstance(node, kinds) else outer
-
-    @property
-    def statement(self) -> ast.stmt:
-        return self.around(self.node, ast.stmt)[0]
+            definitions = nodes_under(self.source.tree, ast.FunctionDef, ast.ClassDef)
+            self.node = next(node for node in definitions if node.lineno >= start[0])
+        self.statement = around(self.node, ast.stmt)[0]
 
     @property
     def dialect(self) -> str:
         """The usual alias of the module that the failing code is written with: T, R or te."""
         if not self.in_script:
             return "te"
-        functions = self.around(self.node, ast.FunctionDef)
+        functions = around(self.node, ast.FunctionDef)
         decorators = [last_name(d) for function in functions[:1] for d in function.decorator_list]
         return "R" if "function" in decorators else "T"
 
     def value(self, node: ast.AST) -> Any:
         """Evaluate an expression that has no side effects. Return UNKNOWN for any other."""
-        if not isinstance(node, ast.expr) or not all(
-            isinstance(n, _PURE_NODES) for n in ast.walk(node)
-        ):
-            return UNKNOWN
-        try:
-            return eval(ast.unparse(node), {**vars(builtins), **self.names})
-        except Exception:
-            return UNKNOWN
-
-    def text(self, node: ast.AST) -> str:
-        """Return a node's source text as the student wrote it, joined into one line."""
-        return _one_line(self.source.text(node))
+        if all(isinstance(part, _PURE_NODES) for part in ast.walk(node)):
+            with suppress(Exception):
+                return eval(ast.unparse(node), dict(self.names))
+        return UNKNOWN
 
     def _quote(self, node: ast.AST, edits: Mapping[ast.AST, str]) -> str:
         """Return the whole lines of a node, without its indented body, with the edits applied."""
-        (first, _), (last, _) = _span(node)
-        if hasattr(node, "body"):
-            header = [
-                _span(n)[1][0] for n in header_nodes(node) if isinstance(n, ast.expr | ast.arg)
-            ]
-            last = max([first, *header])
+        lines = lines_of(node)
         edited, _ = self.source.edited(
-            [Edit(*self.source.span(old), new) for old, new in edits.items()],
-            self.source.line_start(first),
-            self.source.line_start(last + 1),
+            [Edit(start_of(old), end_of(old), new) for old, new in edits.items()],
+            self.source.line_start(lines.start),
+            self.source.line_start(lines.stop),
         )
-        return _one_line(edited)
+        return one_line(edited)
 
     def place(self, node: ast.AST) -> str:
         """Return the quoted source line of a node, or "" if TVM gave no position."""
         if node is self.node and not self.is_placed:
             return ""
-        return _QuotedLine(f"At line {_span(node)[0][0]}:  {self._quote(node, {})}")
+        return _QuotedLine(f"At line {position_of(node)[0][0]}:  {self._quote(node, {})}")
 
     def explain(self, mistake: Mistake) -> Explanation:
         """Lay out a mistake with the student's line, and the corrected line if there are edits."""
@@ -265,53 +256,26 @@ class Site:
         node = node or self.node
         place = self.place(node)
         opening = (UNREADABLE, place, cause) if self.in_script else (cause, place)
-        fixed = f"Write:  {self._quote(node, edits)}" if edits else ""
+        replacements = {node: edits} if isinstance(edits, str) else edits
+        fixed = f"Write:  {self._quote(node, replacements)}" if edits else ""
         return Explanation((*opening, advice, fixed), understood=bool(advice or edits))
-
-
-def nodes_under(root: ast.AST, *kinds: type[Node]) -> list[Node]:
-    """Return the nodes of the given kinds under `root`, in source order."""
-    return sorted((node for node in ast.walk(root) if isinstance(node, kinds)), key=_span)
-
-
-def header_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """Yield every node of a statement or an expression, except the statements nested in it."""
-    yield node
-    for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.stmt):
-            yield from header_nodes(child)
-
-
-def last_name(node: ast.AST) -> str:
-    """Return the last word of a dotted name or its call: `spatial` for `T.axis.spatial()`."""
-    callee = node.func if isinstance(node, ast.Call) else node
-    return str(getattr(callee, "attr", None) or getattr(callee, "id", ""))
-
-
-def parts(node: ast.expr) -> list[ast.expr]:
-    """Return the elements of a tuple or list node. Any other node is its own single element."""
-    return node.elts if isinstance(node, ast.Tuple | ast.List) else [node]
 
 
 def is_from_tvm(value: object) -> bool:
     """Return whether a value is one of TVM's modules, functions, classes or objects."""
-    homes = [getattr(value, "__module__", None) or getattr(value, "__name__", "")]
-    homes += [kind.__module__ for kind in type(value).__mro__]
-    return any(str(home).partition(".")[0] in ("tvm", "tvm_ffi") for home in homes)
+    home = getattr(value, "__module__", None) or getattr(value, "__name__", "")
+    return _top_package(home) == "tvm" or is_tvm_object(value)
+
+
+def is_tvm_object(value: object) -> bool:
+    """Return whether a value is an instance of one of TVM's classes."""
+    return any(_top_package(kind.__module__) == "tvm" for kind in type(value).__mro__)
 
 
 def explanation_html(found: Explanation, headline: str = "", lines: Sequence[str] = ()) -> str:
     """Render a headline and lines above the marked loop nest and TVM's full message."""
     nest = found.nest and excerpt_html(found.nest, dict.fromkeys(found.marked, "here"))
     return render("refusal.html", headline=headline, lines=lines, nest=nest, full=found.full)
-
-
-def _span(node: Any) -> Span:
-    return (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
-
-
-def _holds(node: ast.AST, span: Span) -> bool:
-    return hasattr(node, "lineno") and _span(node)[0] <= span[0] and span[1] <= _span(node)[1]
 
 
 def _span_of_frame(trace: Any, depth: int) -> Span:
@@ -324,13 +288,9 @@ def _span_of_frame(trace: Any, depth: int) -> Span:
     for _ in range(depth):
         trace = trace.tb_next
     if node := Source.executing(trace).node:
-        return _span(node)
+        return position_of(node)
     # If a single call starts on the line, that is the place.
     tree = parse("".join(linecache.getlines(frame.filename)))
     calls = [call for call in nodes_under(tree, ast.Call) if call.lineno == frame.lineno]
     statements = [node for node in nodes_under(tree, ast.stmt) if node.lineno <= frame.lineno]
-    return _span(calls[0] if len(calls) == 1 else statements[-1])
-
-
-def _one_line(text: str) -> str:
-    return " ".join(line.strip() for line in text.splitlines()).strip()
+    return position_of(calls[0] if len(calls) == 1 else statements[-1])

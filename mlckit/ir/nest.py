@@ -237,6 +237,10 @@ class BlockRef:
 
     name: str
 
+    @property
+    def id(self) -> str:
+        return f"block {self.name}"
+
 
 Operand = LoopRef | BlockRef | int | float | None
 

@@ -6,10 +6,13 @@ import numpy as np
 import programs
 import pytest
 import tvm
+import tvm_ffi
 from helpers import Page, graded, load_file
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from random_schedules import PROGRAMS
+from tvm import tirx
+from tvm.script import tirx as T
 
 import mlckit as mk
 from mlckit.explanations import hooks as hints
@@ -108,6 +111,47 @@ def test_a_failed_tensorize_says_how_the_block_differs():
     text = explained(lambda: sch.tensorize(sch.get_loops("C")[0], "tests.tile")).text
     assert "does not match the intrinsic's description" in text
     assert "@T.prim_func" not in text
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_a_sequence_of_too_few_statements(count):
+    found = explained(lambda: tirx.SeqStmt([tirx.Evaluate(0)] * count))
+    assert found.understood
+    assert "needs two or more statements" in found.text
+    assert "use that statement itself. For none, use tirx.Evaluate(0)" in found.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "wrong", "right"),
+    [
+        (tirx.Mul, lambda node: 0, lambda node: T.int32(0)),
+        (tirx.Mul, lambda node: 0, lambda node: tirx.const(0, node.ty.dtype)),
+        (tirx.Evaluate, lambda node: node.value, lambda node: tirx.Evaluate(node.value)),
+    ],
+)
+def test_a_rule_that_returns_the_wrong_kind_of_thing(kind, wrong, right):
+    i = tirx.Var("i", "int32")
+    loop = tirx.For(i, 0, 4, tirx.ForKind.SERIAL, tirx.Evaluate(i * 2))
+    found = explained(lambda: tvm_ffi.structural_map(loop, (kind, wrong)))
+    assert found.understood
+    assert "a statement for a statement" in found.text
+    assert "T.int32(0) for 0, or tirx.const(0, node.ty.dtype)" in found.text
+    assert isinstance(tvm_ffi.structural_map(loop, (kind, right)).body, tirx.Evaluate)
+
+
+def test_a_rule_that_fails_inside_a_pass_is_explained_too():
+    @tvm.transform.module_pass(opt_level=0)
+    def zeroed(mod, _):
+        return tvm_ffi.structural_map(mod["main"].body, (tirx.Mul, lambda node: 0))
+
+    @tvm.transform.module_pass(opt_level=0)
+    def wrapped(mod, _):
+        rule = tirx.For, lambda loop: tirx.SeqStmt([loop])
+        return tvm_ffi.structural_map(mod["main"].body, rule)
+
+    module = mk.schedule(programs.matmul(2, 2, 2)).mod
+    assert "cannot take its node's place" in explained(lambda: zeroed(module)).text
+    assert "needs two or more statements" in explained(lambda: wrapped(module)).text
 
 
 def test_an_unknown_error_is_quoted_and_not_guessed_at():

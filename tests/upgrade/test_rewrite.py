@@ -11,6 +11,7 @@ from sample_class import notebook
 
 from mlckit.explanations import upgrade as table
 from mlckit.explanations.upgrade import TABLE, documents
+from mlckit.explanations.upgrade.source import RULES
 from mlckit.explanations.upgrade.walker import upgrade
 from mlckit.files import course_folder
 from mlckit.grading.catalogue import find
@@ -58,7 +59,8 @@ def test_those_programs_use_every_row_of_the_table(monkeypatch):
 
     monkeypatch.setattr(table, "_longest_prefix", noted)
     used.update(change.row for code in OLD.values() for change in upgrade([code])[0].changes)
-    assert [row.old for row in TABLE if row.kind != "gone" and row not in used] == []
+    rows = [*TABLE, *(row for rules in RULES.values() for row in rules)]
+    assert [row.old for row in rows if row.kind != "gone" and row not in used] == []
 
 
 @pytest.mark.slow

@@ -1,8 +1,8 @@
 """Rewrites code for older TVM releases into today's spelling.
 
-This module holds the table of every older spelling that the kit knows. Both the rewrite
-(`walker.upgrade`) and the hints in error messages come from it. `forms.py` and `kernels.py` hold
-the rewrites that change more than a name.
+This module holds the table of the names that TVM has changed or removed. `forms.py` and
+`kernels.py` hold the rules for what changes more than a name, each with a row of its own. Both the
+rewrite (`walker.upgrade`) and the hints in error messages come from those rows.
 """
 
 from dataclasses import dataclass
@@ -121,6 +121,17 @@ class Rename:
     new: str
     name: str = ""
     silent: str = ""  # what TVM does with it, where that is not an error
+    symptom: str = ""  # a pattern for TVM's error, where that does not quote the old word
+
+
+# The row of an edit that only supports another, and is not reported.
+SUPPORT = Rename("form", "", "")
+PLAIN_FLAG = Rename(
+    "form", '"tirx.noalias": T.bool(True)', '"tirx.noalias": True', symptom="ir.IntImm"
+)
+OTHER_KEYS = Rename(
+    "gone", '"tir.*"', 'These now begin with "tirx." or "s_tir.", if TVM still has them.'
+)
 
 
 def _moved(old: str, new: str, names: str) -> list[Rename]:
@@ -148,47 +159,18 @@ TABLE = (
     *_moved("tvm.ir.", "tvm_ffi.", "structural_equal structural_hash"),
     *_moved("tvm.relax.", "tvm.relax.op.", "add multiply"),
     *(Rename("key", f"tir.{k}", f"tirx.{k}", silent="TVM ignores it") for k in _KEYS.split()),
-    Rename("form", "@T.prim_func", "@T.prim_func(s_tir=True)", "s_tir_flag"),
-    Rename(
-        "form",
-        "T.alloc_buffer",
-        "T.sblock_alloc_buffer",
-        "alloc_buffer",
-        silent="schedules take it for an output",
-    ),
-    Rename("form", "`with T.kernel():`", "T.device_entry()", "kernel_scope"),
-    Rename("form", "`with T.cta():`, or a scope like it,", "left out, or an `if`", "inner_scope"),
-    Rename("form", "Tx.copy inside `with T.cta():`", "Tx.cta.copy", "tile_scope"),
-    Rename(
-        "form",
-        "An index's parent=",
-        'part of its name: T.thread_id([n]) for "cta", and T.lane_id([n]) for "warp"',
-        "index_parent",
-    ),
-    Rename("form", "@T.prim_func(tirx=True)", "@T.prim_func", "tirx_flag"),
-    Rename("form", "T.Buffer[...]", "T.Buffer(...)", "buffer_brackets", silent="TVM only warns"),
-    Rename("form", 'T.var("int32")', "T.int32()", "typed_var", silent="TVM only warns"),
-    Rename("form", '"llvm -mcpu=x"', 'Target({"kind": "llvm", "mcpu": "x"})', "target_string"),
-    Rename("form", "tvm.target.cuda()", 'tvm.target.Target("cuda")', "target_shorthand"),
-    Rename("form", 'tvm.device("llvm")', 'tvm.device("cpu")', "device_name"),
-    Rename("form", "tvm.device(target)", "tvm.device_from_target(target)", "device_of_target"),
-    Rename("form", '"tirx.noalias": T.bool(True)', '"tirx.noalias": True', "plain_flag"),
-    Rename("form", "T.Buffer(..., data=)", "T.decl_buffer(..., data=)", "buffer_alias"),
-    Rename("form", 'out_dtype="void"', "out_dtype=None", "void_dtype"),
-    Rename("form", "Tensor(...)", "R.Tensor(...)", "bare_tensor"),
-    Rename("form", "R.call_tir(f, ...)", "R.call_tir(Module.f, ...)", "sibling_function"),
-    Rename("form", 'R.call_tir("name", ...)', 'R.call_dps_packed("name", ...)', "packed_call"),
-    Rename("form", "call_tir(..., shape, dtype=)", "call_tir(..., out_ty=)", "output_type"),
-    Rename("form", "DynTensorType(2, dtype)", "TensorType(ndim=2, dtype=dtype)", "ranked_type"),
-    Rename("form", "relax.Var(name, shape, type)", "relax.Var(name, type)", "var_type"),
-    Rename("form", "relax.const(x, type)", "relax.const(x, dtype)", "const_dtype"),
-    Rename("form", "lib.time_evaluator", "lib.mod.time_evaluator", "executable"),
+    PLAIN_FLAG,
     *_gone(
         "tvm.te.create_schedule tvm.create_schedule tvm.lower tvm.te.Schedule tvm.te.schedule",
         "Make a function with te.create_prim_func, and transform it with tvm.s_tir.Schedule.",
         "02_tensorir",
     ),
-    *_gone("tvm.te.scan", "Write the recurrence as a loop in TVMScript.", "10_compute_at"),
+    Rename(
+        "gone",
+        "tvm.te.scan",
+        "Write the recurrence as a loop in TVMScript. See notebooks/10_compute_at.ipynb.",
+        symptom="ScanOp",
+    ),
     *_gone("tvm.te.hybrid tvm.tirx.ir_builder", "Write the function in TVMScript.", "02_tensorir"),
     *_gone("tvm.te.decl_tensor_intrin", "Register a tvm.s_tir.TensorIntrin.", "06b_tensorization"),
     *_gone(
@@ -245,17 +227,17 @@ TABLE = (
     *_gone(".astext", "Write .script()."),
     *_gone(".device_id", "Write .index."),
     *_gone(".type_key", "A module's is now .kind."),
-    *_gone('"tir.*"', 'These now begin with "tirx." or "s_tir.", if TVM still has them.'),
+    OTHER_KEYS,
 )
 
 
 def rows(kind: Kind) -> dict[str, Rename]:
-    """Return the table's rows of one kind, keyed by rule name or else by old spelling."""
-    return {row.name or row.old: row for row in TABLE if row.kind == kind}
+    """Return the table's rows of one kind, keyed by their old spelling."""
+    return {row.old: row for row in TABLE if row.kind == kind}
 
 
 _PATHS = rows("path")
-_GONE = rows("gone")
+GONE = rows("gone")
 
 
 def renamed(path: str) -> tuple[str, list[Rename]]:
@@ -269,11 +251,11 @@ def renamed(path: str) -> tuple[str, list[Rename]]:
 
 def removed(path: str) -> Rename | None:
     """Return the row that says a dotted path has been removed from TVM, if any."""
-    return _longest_prefix(renamed(path)[0], _GONE)
+    return _longest_prefix(renamed(path)[0], GONE)
 
 
 def _longest_prefix(path: str, known: dict[str, Rename]) -> Rename | None:
     """Return the row for the longest prefix of a dotted path that is in `known`, if any."""
-    parts = path.split(".")
-    prefixes = (".".join(parts[:n]) for n in range(len(parts), 0, -1))
-    return next((known[prefix] for prefix in prefixes if prefix in known), None)
+    while path and path not in known:
+        path = path.rpartition(".")[0]
+    return known.get(path)

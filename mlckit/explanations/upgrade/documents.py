@@ -15,12 +15,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
+from operator import attrgetter
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from mlckit.explanations.upgrade.source import Leftover, Use
-from mlckit.explanations.upgrade.walker import Upgraded, upgrade
+from mlckit.explanations.upgrade.walker import upgrade
 from mlckit.files import write_atomically
 from mlckit.text import decode, decode_python, notebook_cells
 
@@ -43,6 +43,7 @@ _RETURN_TYPES = {
     "tvm.relax.const": "tvm.ir.GenericConst",
     "mlckit.schedule": "tvm.s_tir.Schedule",
 }
+_PUBLIC = re.compile(r"tvm(\.[^_.]\w*){0,2}")  # the modules that are searched for a moved name
 _MAX_SUGGESTIONS = 3
 
 
@@ -73,10 +74,11 @@ class Document:
         self.path = path
         self._data = path.read_bytes()
         self._file = decode_python(self._data) if suffix == ".py" else decode(self._data)
-        find = {".py": _script_spans, ".ipynb": _cell_spans}.get(suffix, _fence_spans)
-        spans = list(find(self._file.text))
+        text = self._file.text
+        find = _cell_spans if suffix == ".ipynb" else _fence_spans
+        spans = [CodeSpan(0, len(text), text)] if suffix == ".py" else list(find(text))
         results = upgrade([span.code for span in spans])
-        self.parts: list[tuple[CodeSpan, Upgraded]] = list(zip(spans, results, strict=True))
+        self.parts = list(zip(spans, results, strict=True))
         self.changes = sum(len(result.changes) for result in results)
 
     def diff(self) -> Iterator[str]:
@@ -92,9 +94,10 @@ class Document:
     def leftovers(self) -> Iterator[str]:
         """Yield a line of advice for each use of an old API that must be rewritten by hand."""
         for span, result in self.parts:
-            found = [*result.leftovers, *_missing_names(result.uses)]
-            for left in sorted(dict.fromkeys(found), key=lambda left: left.line):
-                yield f"{self.path}, {span.place(left.line)}: {left.old}. {left.advice}"
+            missing = [Leftover(use.line, use.text, _advice_for(use)) for use in result.uses]
+            for left in sorted(dict.fromkeys(result.leftovers + missing), key=attrgetter("line")):
+                if left.advice:
+                    yield f"{self.path}, {span.place(left.line)}: {left.old}. {left.advice}"
 
     def write(self) -> Path:
         """Write the upgraded file, and return the path of a new backup of the original."""
@@ -126,10 +129,6 @@ def files_in(paths: Iterable[Path]) -> Iterator[Path]:
         elif not (path / "pyvenv.cfg").exists():
             inside = (p for p in sorted(path.iterdir()) if p.name[0] != "." and not p.is_symlink())
             yield from files_in(p for p in inside if p.is_dir() or p.suffix.lower() in SUFFIXES)
-
-
-def _script_spans(text: str) -> Iterator[CodeSpan]:
-    yield CodeSpan(0, len(text), text)
 
 
 def _fence_spans(text: str) -> Iterator[CodeSpan]:
@@ -188,12 +187,6 @@ def _as_json(code: str, old: str, ascii_only: bool) -> str:
     return f"[{before}{(',' + (before or ' ')).join(lines)}{after}]"
 
 
-def _missing_names(uses: list[Use]) -> list[Leftover]:
-    """Return advice for each use of a name, a member or a keyword that the installed TVM lacks."""
-    found = ((use, _advice_for(use)) for use in uses)
-    return [Leftover(use.line, use.text, advice) for use, advice in found if advice]
-
-
 def _advice_for(use: Use) -> str:
     """Return advice for one use of TVM's API, or "" if it is valid or cannot be checked."""
     if use.member:
@@ -201,8 +194,7 @@ def _advice_for(use: Use) -> str:
         if not inspect.isclass(kind) or hasattr(kind, "__getattr__"):
             return ""
         if not hasattr(kind, use.member) and not _init_sets(kind, use.member) and not use.keyword:
-            similar = _suggest(_similar_members(use.member, kind), "Similar members")
-            advice = similar or _docs_advice(kind.__name__)
+            advice = _suggest(_similar_members(use.member, kind), "members", kind.__name__)
             return f"TVM's {kind.__name__} has no {use.member}.{advice}"
         return _keyword_problem(getattr(kind, use.member, None), use.keyword)
     if _resolve(use.path) is not _ABSENT:
@@ -216,10 +208,8 @@ def _advice_for(use: Use) -> str:
     near = [f"{owner}.{other}" for other in _similar_members(name, _resolve(owner))]
     leaf = use.path.rpartition(".")[2]
     newer = leaf.replace("block", "sblock").replace("Block", "SBlock").replace("StructInfo", "Type")
-    similar = _suggest(
-        [*(_same_name_in_tvm(leaf) or _same_name_in_tvm(newer)), *near], "Similar names"
-    )
-    return f"This TVM has no {owner}.{name}.{similar or _docs_advice(owner)}"
+    elsewhere = _same_name_in_tvm(leaf) or _same_name_in_tvm(newer)
+    return f"This TVM has no {owner}.{name}.{_suggest(elsewhere + near, 'names', owner)}"
 
 
 @cache
@@ -271,13 +261,10 @@ def _keyword_problem(function: Any, keyword: str) -> str:
 def _same_name_in_tvm(name: str) -> list[str]:
     """Return the shortest dotted path to each public object of this name in TVM."""
     found: dict[int, str] = {}
-    for path in sorted(sys.modules, key=lambda path: (path.count("."), path)):
-        module = sys.modules[path]
-        is_public = f"{path}.".startswith("tvm.") and "._" not in path and path.count(".") < 3
-        if is_public and isinstance(module, ModuleType) and name in vars(module):
-            thing = vars(module)[name]
-            if str(getattr(thing, "__module__", "")).startswith("tvm"):
-                found.setdefault(id(thing), f"{path}.{name}")
+    for path in sorted(filter(_PUBLIC.fullmatch, [*sys.modules]), key=lambda p: (p.count("."), p)):
+        thing = getattr(sys.modules[path], "__dict__", {}).get(name)
+        if str(getattr(thing, "__module__", "")).startswith("tvm"):
+            found.setdefault(id(thing), f"{path}.{name}")
     return list(found.values())
 
 
@@ -285,9 +272,7 @@ def _similar_members(name: str, owner: object) -> list[str]:
     return difflib.get_close_matches(name, [n for n in dir(owner) if n[0] != "_"], cutoff=0.75)
 
 
-def _suggest(names: list[str], title: str) -> str:
-    return f" {title}: {', '.join(names[:_MAX_SUGGESTIONS])}." if names else ""
-
-
-def _docs_advice(owner: str) -> str:
+def _suggest(similar: list[str], noun: str, owner: str) -> str:
+    if similar:
+        return f" Similar {noun}: {', '.join(similar[:_MAX_SUGGESTIONS])}."
     return f" Look for what replaces it under {owner}, at https://tvm.apache.org/docs."

@@ -7,14 +7,24 @@ An edit replaces a range of bytes and touches nothing else, so comments and layo
 import ast
 import re
 import warnings
-from collections import ChainMap, Counter
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
-from mlckit.explanations.upgrade import Rename, renamed, rows
+from mlckit.explanations.syntax import (
+    callee_of,
+    dotted,
+    end_of,
+    header_nodes,
+    is_stored,
+    nodes_under,
+    start_of,
+    verbatim,
+)
+from mlckit.explanations.upgrade import SUPPORT, Rename, renamed
 from mlckit.text import parse
 
 # A line for IPython, such as `%time f()`, `files = !ls` or `np.add?`. The group is its indent.
@@ -52,14 +62,13 @@ RELAX = "tvm.relax"
 warnings.filterwarnings("ignore", module=_FILE)
 
 
-@dataclass(frozen=True)
-class Edit:
+class Edit(NamedTuple):
     """A replacement of the bytes from `start` to `end`, with the table row that it comes from."""
 
     start: int  # in bytes, as Python's tree counts columns
     end: int
     text: str
-    row: Rename | None = None  # None for an edit that only supports another
+    row: Rename = SUPPORT
 
 
 class Source:
@@ -73,7 +82,12 @@ class Source:
         self.magics: dict[int, str] = {}  # by line
         self.indent = ""  # of a fragment that is indented as a whole
         self.tree = self._parse(code)
-        self.nodes = list(ast.walk(self.tree))
+        self.nodes: list[ast.AST] = [self.tree]
+        for node in self.nodes:
+            # Python shares the nodes that have no content, such as operators, among all trees.
+            for child in filter(vars, ast.iter_child_nodes(node)):
+                vars(child).update(parent=node, source=self)
+                self.nodes.append(child)
 
     def _parse(self, code: str) -> ast.Module:
         """Parse the code, with `pass` in place of each IPython magic.
@@ -97,28 +111,17 @@ class Source:
                     raise
                 self.magics[number] = magic[0]
                 lines[number - 1] = f"{magic[1]}pass\n"
-                while magic[0].rstrip().endswith("\\") and number < len(lines):
-                    more = lines[number]
+                last = magic[0]
+                while last.rstrip().endswith("\\") and number < len(lines):
+                    last = lines[number]
                     lines[number] = "\n"
                     number += 1
-                    if not more.rstrip().endswith("\\"):
-                        break
             except (ValueError, RecursionError, MemoryError) as error:
                 raise SyntaxError(str(error) or "too deeply nested") from error
             else:
-                wrapper = ast.increment_lineno(tree, -1).body[0] if opening else None
-                if isinstance(wrapper, ast.If):
-                    tree.body[:1] = wrapper.body
+                if opening:
+                    tree.body[:1] = vars(ast.increment_lineno(tree, -1).body[0])["body"]
                 return tree
-
-    def span(self, node: ast.AST) -> tuple[int, int]:
-        """Return the byte offsets at which a node starts and ends."""
-        at = vars(node)
-        start = self._starts[at["lineno"] - 1] + at["col_offset"]
-        return start, self._starts[at["end_lineno"] - 1] + at["end_col_offset"]
-
-    def text(self, node: ast.AST) -> str:
-        return self.between(*self.span(node))
 
     def between(self, start: int, end: int) -> str:
         return self.data[start:end].decode(errors="surrogatepass")
@@ -146,125 +149,114 @@ class Source:
 
 def is_tvm(meaning: str) -> bool:
     """Return whether a meaning is a path in TVM or the kit, or a value that came from them."""
-    return meaning in (TVM_VALUE, EXECUTABLE) or meaning.split(".")[0] in (
-        "tvm",
-        "tvm_ffi",
-        "mlckit",
-    )
+    return meaning.split(".")[0] in (TVM_VALUE, EXECUTABLE, "tvm", "tvm_ffi", "mlckit")
 
 
-def imports(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[ast.alias, str, str, str]]:
-    """Yield each alias of an import, the path imported, the name bound, and that name's path."""
-    for alias in node.names:
-        if isinstance(node, ast.ImportFrom):
+def imports(node: ast.AST) -> Iterator[tuple[ast.alias, str, str, str]]:
+    """Yield each alias of an import, the path imported, the name bound, and that name's path.
+
+    Any other node yields nothing.
+    """
+    if isinstance(node, ast.ImportFrom):
+        for alias in node.names:
             path = f"{'.' * node.level}{node.module or ''}.{alias.name}"
             yield alias, path, alias.asname or alias.name, path
-        elif alias.asname:
-            yield alias, alias.name, alias.asname, alias.name
-        else:
-            top = alias.name.partition(".")[0]
-            yield alias, alias.name, top, top
-
-
-def chain(node: ast.AST) -> list[str]:
-    """Return the words of a dotted name such as `a.b.c`, or [] for any other expression."""
-    words = []
-    while isinstance(node, ast.Attribute):
-        words.append(node.attr)
-        node = node.value
-    return [node.id, *reversed(words)] if isinstance(node, ast.Name) else []
+    elif isinstance(node, ast.Import):
+        for alias in node.names:
+            name = alias.asname or alias.name.partition(".")[0]
+            yield alias, alias.name, name, alias.name if alias.asname else name
 
 
 class Names:
     """Tracks what each name in a document refers to, as the walker moves through its scopes."""
 
-    def __init__(self, trees: Iterable[ast.AST], known: dict[str, str]) -> None:
-        nodes = [node for tree in trees for node in ast.walk(tree)]
-        self._times_bound = Counter(name for node in nodes for name in _bound_by(node))
-        self.bound = self._times_bound.keys() | known.keys()
-        stored = [node for node in nodes if isinstance(node, ast.Attribute) and _is_stored(node)]
-        self.patched = {".".join(chain(node)) for node in stored}
-        # The attributes and methods that the program defines itself, which are never renamed.
-        self.own = {node.attr for node in stored}
-        self.own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
-        self.own |= {
-            name for node in nodes if isinstance(node, ast.ClassDef)
-            for line in node.body if isinstance(line, ast.Assign | ast.AnnAssign)
-            for part in ast.walk(line) for name in _bound_by(part)
-        }  # fmt: skip
-        self._values: dict[str, list[ast.expr]] = {}
+    def __init__(self, nodes: list[ast.AST], known: dict[str, str]) -> None:
+        self._times_bound = Counter(_bound_by(nodes))
+        self.bound = {*self._times_bound, *known}
+        self.patched = set[str]()  # the dotted names that the program assigns
+        self.own = set[str]()  # the attributes that it defines itself, which are never renamed
+        self.called = set[str]()
+        self._values: dict[str, list[ast.expr]] = defaultdict(list)
+        meanings = dict(known)
+        everywhere: dict[str, str] = {}  # a function may use an import that stands further down
         for node in nodes:
-            if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
-                self._values.setdefault(node.targets[0].id, []).append(node.value)
-        self.methods = {(*chain(n.func),) for n in nodes if isinstance(n, ast.Call)}
-        # A function may use an import that stands further down.
-        found = (i for n in nodes if isinstance(n, ast.Import | ast.ImportFrom) for i in imports(n))
-        everywhere = {name: path for _, _, name, path in reversed(list(found))}
-        unbound = {node.id for node in nodes if isinstance(node, ast.Name)} - self.bound
-        customary = {name: path for name, path in CUSTOMARY.items() if name in unbound}
-        self.meanings = ChainMap(customary | known, everywhere)
+            match node:
+                case ast.Attribute(ctx=ast.Store()):
+                    self.patched.add(dotted(node))
+                    self.own.add(node.attr)
+                case ast.FunctionDef(name):
+                    self.own.add(name)
+                case ast.ClassDef():
+                    self.own |= members(node)
+                case ast.Assign([ast.Name(name), *_], value):
+                    self._values[name].append(value)
+                case ast.Call(callee):
+                    self.called.add(dotted(callee))
+                case ast.Name(name) if name in CUSTOMARY and name not in self.bound:
+                    meanings[name] = CUSTOMARY[name]
+            for _, _, name, path in imports(node):
+                everywhere.setdefault(name, path)
+        self.meanings = ChainMap(meanings, everywhere)
         self.imported = set(known)  # at the top level, so far
 
     @contextmanager
     def inside(self, scope: ast.AST) -> Iterator[None]:
         """Enter a function, class or comprehension, whose local names hide the outer ones."""
-        local = {name: UNKNOWN for node in _own_nodes(scope) for name in _bound_by(node)}
-        for node in _own_nodes(scope):
+        nodes = [] if isinstance(scope, ast.ClassDef) else _own_nodes(scope)
+        local = dict.fromkeys(_bound_by(nodes), UNKNOWN)
+        for node in nodes:
             if isinstance(node, ast.arg) and node.annotation:
-                local[node.arg] = self.value_from(self.meaning(node.annotation))
-        self.meanings = self.meanings.new_child({} if isinstance(scope, ast.ClassDef) else local)
+                local[node.arg] = self.origin(node.annotation)
+        self.meanings = self.meanings.new_child(local)
         try:
             yield
         finally:
             self.meanings = self.meanings.parents
 
-    def in_scope(self) -> dict[str, str]:
-        """Return the names usable here, without imports further down or in other functions."""
-        return {n: m for n, m in ChainMap(*self.meanings.maps[:-1]).items() if n.isidentifier()}
-
     def values_of(self, node: ast.expr) -> list[ast.expr]:
         """Return every value assigned to a name that is bound in no other way, else `[node]`."""
-        name = getattr(node, "id", "")
-        values = self._values.get(name, [])
-        return values if values and len(values) == self._times_bound[name] else [node]
+        values = self._values[dotted(node)]
+        return values if values and len(values) == self._times_bound[dotted(node)] else [node]
 
     def is_patched(self, node: ast.AST) -> bool:
         """Return whether the program assigns this dotted name, as in `tvm.tir = tvm.s_tir`."""
-        words = chain(node)
-        return any(".".join(words[:n]) in self.patched for n in range(2, len(words) + 1))
+        if not (isinstance(node, ast.Attribute) and dotted(node)):
+            return False
+        return dotted(node) in self.patched or self.is_patched(node.value)
 
     def path(self, node: ast.AST) -> str:
         """Return the dotted path that an expression refers to, as it is spelled, or ""."""
-        words = chain(node)
-        root = self.meanings.get(words[0], UNKNOWN) if words else UNKNOWN
-        return "" if root.startswith("<") else ".".join([root, *words[1:]])
+        first, dot, rest = dotted(node).partition(".")
+        root = self.meanings.get(first, UNKNOWN)
+        return "" if root.startswith("<") else root + dot + rest
 
     def meaning(self, node: ast.AST) -> str:
         """Return an expression's dotted path, or a marker for where its value came from."""
-        if path := self.path(node):
-            return path
-        if ".".join(chain(node)) in self.meanings:
-            return self.meanings[".".join(chain(node))]
-        if isinstance(node, ast.Call):
-            compiles = self.path(node.func) in _COMPILERS
-            return EXECUTABLE if compiles else self.value_from(self.meaning(node.func))
-        if isinstance(node, ast.Attribute | ast.Subscript):
-            return self.value_from(self.meaning(node.value))
+        if known := self.path(node) or self.meanings.get(dotted(node)):
+            return known
+        match node:
+            case ast.Call(callee) if self.path(callee) in _COMPILERS:
+                return EXECUTABLE
+            case ast.Call(inner) | ast.Attribute(inner) | ast.Subscript(inner):
+                return self.origin(inner)
         return UNKNOWN
 
-    @staticmethod
-    def value_from(meaning: str) -> str:
-        """Return the marker for a value that is derived from something with this meaning."""
+    def origin(self, node: ast.AST) -> str:
+        """Return the marker for a value that is derived from this expression."""
+        meaning = self.meaning(node)
         if is_tvm(meaning):
             return TVM_VALUE
         general = meaning.split(".")[0] in (UNKNOWN, "typing", "copy", "collections", "functools")
         return UNKNOWN if general else FOREIGN
 
+    def is_tvm(self, node: ast.AST) -> bool:
+        return is_tvm(self.meaning(node))
+
 
 def members(kind: ast.ClassDef) -> set[str]:
     """Return the names of the methods and attributes that a class defines."""
-    stored = {n.attr for n in ast.walk(kind) if isinstance(n, ast.Attribute) and _is_stored(n)}
-    return stored | {name for node in _own_nodes(kind) for name in _bound_by(node)}
+    stored = {node.attr for node in nodes_under(kind, ast.Attribute) if is_stored(node)}
+    return stored.union(_bound_by(_own_nodes(kind)))
 
 
 @dataclass(frozen=True)
@@ -274,7 +266,7 @@ class Leftover:
     line: int
     old: str
     advice: str
-    row: Rename | None = None
+    row: Rename = SUPPORT
 
 
 @dataclass(frozen=True)
@@ -299,96 +291,79 @@ class Context:
         self.edits: list[Edit] = []
         self.leftovers: list[Leftover] = []
         self.uses: list[Use] = []
-        self.parents: list[ast.AST] = []  # outermost first
+        self.row = SUPPORT  # of the rule that is running
         self.statement: ast.stmt = ast.Pass()  # the top-level one
 
     def path(self, node: ast.AST) -> str:
-        """Return the current TVM's dotted path for what an expression refers to, or ""."""
-        return renamed(self.names.path(node))[0]
+        """Return the current TVM's dotted path for a name or a call's function, or ""."""
+        return renamed(self.names.path(callee_of(node)))[0]
 
-    def replace(self, node: ast.AST, text: str, row: Rename | None) -> None:
-        """Replace a node's text. With no `row`, the edit is not reported as a change."""
-        self.splice(*self.source.span(node), text, row)
+    def replace(self, node: ast.AST, text: str, row: Rename | None = None) -> None:
+        self.splice(start_of(node), end_of(node), text, row)
 
-    def splice(self, start: int, end: int, text: str, row: Rename | None) -> None:
-        """Replace a range of bytes. With no `row`, the edit is not reported as a change."""
+    def insert(self, offset: int, text: str, row: Rename | None = None) -> None:
+        self.splice(offset, offset, text, row)
+
+    def splice(self, start: int, end: int, text: str, row: Rename | None = None) -> None:
+        """Replace a range of bytes. The edit is reported under `row`, or else the rule's own."""
         if self.source.between(start, end) != text:
-            self.edits.append(Edit(start, end, text, row))
+            self.edits.append(Edit(start, end, text, row or self.row))
 
-    def leave(self, line: int, row: Rename, advice: str, old: str) -> None:
-        """Report an older spelling that cannot be rewritten automatically."""
-        leftover = Leftover(line, old, advice, row)
-        if leftover not in self.leftovers:
-            self.leftovers.append(leftover)
+    def leave(self, node: Any, row: Rename, advice: str = "", old: str = "") -> None:
+        """Report an older spelling that cannot be rewritten automatically.
+
+        By default, the report quotes the node and gives the row's advice.
+        """
+        self.leftovers.append(Leftover(node.lineno, old or verbatim(node), advice or row.new, row))
 
     def spell(self, path: str) -> str:
         """Return a path spelled through the closest import in scope, adding an import if needed."""
-        known = {renamed(meaning)[0]: name for name, meaning in self.names.in_scope().items()}
+        in_scope = ChainMap(*self.names.meanings.maps[:-1])  # not the imports further down
+        known = {renamed(in_scope[name])[0]: name for name in in_scope if name.isidentifier()}
         if bases := [base for base in known if f"{path}.".startswith(f"{base}.")]:
             base = max(bases, key=len)
             return known[base] + path.removeprefix(base)
         top = path.partition(".")[0]
         if top not in self.names.imported:
             self.names.imported.add(top)
-            decorators = getattr(self.statement, "decorator_list", ())
-            start = self.source.line_start(min(n.lineno for n in (self.statement, *decorators)))
+            first = min(node.lineno for node in header_nodes(self.statement, ast.stmt | ast.expr))
             line = f"{self.source.indent}import {top}{self.source.newline}"
-            self.splice(start, start, line, None)
+            self.insert(self.source.line_start(first), line, SUPPORT)
         return path
 
-    def in_call_to_tvm(self) -> bool:
-        calls = (node for node in self.parents if isinstance(node, ast.Call))
-        return any(is_tvm(self.names.meaning(call.func)) for call in calls)
-
     def uses_tvm(self) -> bool:
-        return any(is_tvm(self.names.meanings.get(name, "")) for name in self.names.meanings)
+        return any(map(is_tvm, self.names.meanings.values()))
 
 
-Rule = Callable[[Context, Any, Rename], None]
-_RULES: dict[type, list[tuple[Rule, Rename]]] = {}
+Rule = Callable[[Context, Any], None]
+RULES: dict[type | str, dict[Rename, Rule]] = defaultdict(dict)
 
 
-def rule(kind: type) -> Callable[[Rule], Rule]:
-    """Register a rewrite for one kind of node. The function is named after its row in the table."""
+def rule(old: str, new: str, *patterns: type | str, **details: str) -> Callable[[Rule], Rule]:
+    """Register a rewrite, with the fields of its row.
+
+    It is given each node that one of the `patterns` matches. A pattern is a class of node, or the
+    current dotted path of a function, which matches the calls of that function.
+    """
 
     def register(function: Rule) -> Rule:
-        _RULES.setdefault(kind, []).append((function, rows("form")[function.__name__]))
+        for pattern in patterns:
+            RULES[pattern][Rename("form", old, new, function.__name__, **details)] = function
         return function
 
     return register
 
 
-def apply_rewrites(at: Context, node: ast.AST) -> None:
-    """Run every rewrite that is registered for this kind of node."""
-    for function, row in _RULES.get(type(node), ()):
-        function(at, node, row)
-
-
-def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
-    """Return a call's argument, whether it is given by position or by keyword."""
-    named = (keyword.value for keyword in call.keywords if keyword.arg == name)
-    return call.args[position] if position < len(call.args) else next(named, None)
-
-
-def is_string(node: ast.AST | None) -> bool:
-    return isinstance(node, ast.Constant) and isinstance(node.value, str)
-
-
-def _is_stored(node: ast.Attribute | ast.Name) -> bool:
-    return isinstance(node.ctx, ast.Store)
-
-
-def _bound_by(node: ast.AST) -> list[str]:
-    """Return the names that a node binds."""
-    if isinstance(node, ast.Name):
-        return [node.id] if _is_stored(node) else []
-    if isinstance(node, ast.arg):
-        return [node.arg]
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-        return [node.name]
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        return [name for _, _, name, _ in imports(node)]
-    return []
+def _bound_by(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    """Yield the names that some nodes bind."""
+    for node in nodes:
+        match node:
+            case ast.Name(name, ast.Store()) | ast.arg(name) | ast.ClassDef(name):
+                yield name
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
+                yield name
+            case _:
+                yield from (name for _, _, name, _ in imports(node))
 
 
 def _own_nodes(scope: ast.AST) -> list[ast.AST]:

@@ -5,26 +5,43 @@ Edits can nest, so `upgrade` applies them in rounds until nothing changes.
 
 import ast
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 
-from mlckit.explanations.upgrade import Rename, forms, kernels, removed, renamed, rows  # noqa: F401  (for their rules)
+from mlckit.explanations.syntax import (
+    around,
+    dotted,
+    end_of,
+    literal,
+    nodes_under,
+    start_of,
+    verbatim,
+)
+from mlckit.explanations.upgrade import (
+    GONE,
+    OTHER_KEYS,
+    SUPPORT,
+    Rename,
+    forms,
+    removed,
+    renamed,
+    rows,
+)
+from mlckit.explanations.upgrade import kernels as kernels  # for its rules
 from mlckit.explanations.upgrade.source import (
     CUSTOMARY,
     EXECUTABLE,
     FOREIGN,
+    RULES,
     TVM_VALUE,
     UNKNOWN,
     Context,
-    Edit,
     Function,
     Leftover,
     Names,
     Source,
     Use,
-    apply_rewrites,
-    chain,
     imports,
     is_tvm,
     members,
@@ -32,12 +49,10 @@ from mlckit.explanations.upgrade.source import (
 
 _MEMBERS = rows("member")
 _KEYWORDS = rows("keyword")
-_GONE = rows("gone")
 _SCHEDULE_METHODS = ("get_loops", "split", "reorder", "fuse", "compute_inline", "vectorize", "bind")
 _SCHEDULE_NAME = re.compile(r"(\w+_)?(sch|sched|schedule)(_\w+|\d*)")
 _LIBRARY = re.compile(r"\b(imported_modules|imports|(rt_|dev_)?(lib|mod))\b")
 _COMMON_ELSEWHERE = ("asnumpy", "shape_", "checked_type", "get_source")
-_SCOPES = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 _MAX_ROUNDS = 10  # edits inside edits
@@ -50,70 +65,73 @@ class Walker(Context):
         for statement in self.source.tree.body:
             self.statement = statement
             self.visit(statement)
+        # An older dotted name inside an IPython magic is reported, and never edited.
         for line, magic in self.source.magics.items():
-            for text in re.findall(r"\w+(?:\.\w+)+", magic):
-                self.check_magic(line, *text.split("."))
-
-    def check_magic(self, line: int, root: str, *words: str) -> None:
-        """Report an older dotted name inside an IPython magic, which is never edited."""
-        base = renamed(self.names.meanings.get(root, CUSTOMARY.get(root, UNKNOWN)))[0]
-        new, used = renamed(".".join([base, *words]))
-        if used:
-            old = ".".join([root, *words])
-            self.leave(line, used[-1], f"It is now {new}, but is in a magic.", old)
+            for root, rest in re.findall(r"(\w+)((?:\.\w+)+)", magic):
+                base = renamed(self.names.meanings.get(root, CUSTOMARY.get(root, UNKNOWN)))[0]
+                new, used = renamed(base + rest)
+                if used:
+                    advice = f"It is now {new}, but is in a magic."
+                    self.leftovers.append(Leftover(line, root + rest, advice, used[-1]))
 
     def visit(self, node: ast.AST) -> None:
-        apply_rewrites(self, node)
+        """Upgrade a node and its children, and record the meanings of the names that it binds."""
+        rules = RULES[type(node)]
+        if isinstance(node, ast.Call):
+            rules = RULES.get(self.path(node), {}) | rules
+        for row, rewrite in rules.items():
+            self.row = row
+            rewrite(self, node)
         forms.upgrade_keys(self, node)
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            return self.upgrade_import(node)
-        if isinstance(node, ast.Attribute) and self.names.path(node):
-            return self.upgrade_path(node)
-        if isinstance(node, ast.Attribute):
-            self.member(node)
-        elif isinstance(node, ast.Call):
-            self.call(node)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            self.names.meanings[node.id] = UNKNOWN
-        self.parents.append(node)
-        self.visit_children(node)
-        self.parents.pop()
+        children = list(ast.iter_child_nodes(node))
+        match node:
+            case ast.Import() | ast.ImportFrom():
+                self.upgrade_import(node)
+            case ast.Attribute() if self.names.path(node):
+                self.upgrade_path(node)
+            case ast.Attribute(owner, ctx=ast.Load()):
+                self.member(node)
+                self.visit(owner)
+            case ast.Call(callee) if self.names.is_tvm(callee):
+                self.call(node)
+                self.visit_all(children)
+            case ast.Name(name, ast.Store()):
+                self.names.meanings[name] = UNKNOWN
+            case ast.Assign(_, value) | ast.AnnAssign(_, _, ast.expr() as value):
+                self.assign(node, value, getattr(node, "targets", children[:1]))
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda() | ast.ClassDef():
+                self.define(node)
+            case ast.Try() if branch := _for_this_version(node):
+                self.visit_all([*branch, *node.orelse, *node.finalbody])
+            case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+                with self.names.inside(node):
+                    self.visit_all(children)
+            case _:
+                self.visit_all(children)
 
-    def visit_children(self, node: ast.AST) -> None:
-        """Visit a node's children, and record the meanings of the names that it binds."""
+    def assign(self, node: ast.AST, value: ast.expr, targets: list[ast.AST]) -> None:
+        meaning = self.names.meaning(value)
+        was_tvm = meaning == EXECUTABLE and TVM_VALUE in map(self.names.meaning, targets)
+        if was_tvm and around(node, ast.If, ast.Try):
+            meaning = TVM_VALUE  # another branch may have made it with tvm.build
+        self.visit(value)
+        self.visit_all(child for child in ast.iter_child_nodes(node) if child is not value)
+        for name in filter(None, map(dotted, targets)):
+            self.names.meanings[name] = meaning
+
+    def define(self, node: Function | ast.ClassDef) -> None:
         names = self.names
-        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
-            meaning = names.meaning(node.value)
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            branches = any(isinstance(parent, ast.If | ast.Try) for parent in self.parents)
-            if branches and meaning == EXECUTABLE and TVM_VALUE in map(names.meaning, targets):
-                meaning = TVM_VALUE  # another branch may have made it with tvm.build
-            self.visit_all(
-                [node.value, *(n for n in ast.iter_child_nodes(node) if n is not node.value)]
-            )
-            names.meanings.update({".".join(chain(t)): meaning for t in targets if chain(t)})
-        elif isinstance(node, Function | ast.ClassDef):
-            body = node.body if isinstance(node.body, list) else [node.body]
-            self.visit_all([child for child in ast.iter_child_nodes(node) if child not in body])
-            with names.inside(node):
-                self.visit_all(body)
-                returns = (n.value for n in ast.walk(node) if isinstance(n, ast.Return) and n.value)
-                gives = {names.value_from(names.meaning(value)) for value in returns}
-            if isinstance(node, ast.ClassDef):
-                is_tvm_object = any(
-                    is_tvm(names.meaning(n)) for n in (*node.bases, *node.decorator_list)
-                )
-                is_tvm_object = is_tvm_object and not _MEMBERS.keys() & members(node)
-                names.meanings[node.name] = TVM_VALUE if is_tvm_object else FOREIGN
-            elif not isinstance(node, ast.Lambda):
-                names.meanings[node.name] = gives.pop() if len(gives) == 1 else UNKNOWN
-        elif isinstance(node, ast.Try) and (branch := _for_this_version(node)):
-            self.visit_all([*branch, *node.orelse, *node.finalbody])
-        elif isinstance(node, _SCOPES):
-            with names.inside(node):
-                self.visit_all(ast.iter_child_nodes(node))
-        else:
-            self.visit_all(ast.iter_child_nodes(node))
+        body = node.body if isinstance(node.body, list) else [node.body]
+        self.visit_all(child for child in ast.iter_child_nodes(node) if child not in body)
+        with names.inside(node):
+            self.visit_all(body)
+            gives = {names.origin(s.value) for s in nodes_under(node, ast.Return) if s.value}
+        if isinstance(node, ast.ClassDef):
+            inherits = any(map(names.is_tvm, node.bases + node.decorator_list))
+            is_tvm_object = inherits and members(node).isdisjoint(_MEMBERS)
+            names.meanings[node.name] = TVM_VALUE if is_tvm_object else FOREIGN
+        elif not isinstance(node, ast.Lambda):
+            names.meanings[node.name] = gives.pop() if len(gives) == 1 else UNKNOWN
 
     def visit_all(self, nodes: Iterable[ast.AST]) -> None:
         for node in nodes:
@@ -121,143 +139,128 @@ class Walker(Context):
 
     def upgrade_import(self, node: ast.Import | ast.ImportFrom) -> None:
         """Upgrade an import but keep the names that it binds, so their uses stay valid."""
-        moved = []
+        moved: dict[str, list[str]] = defaultdict(list)  # the new aliases, by their module
         row = None
         for alias, path, name, meaning in imports(node):
             self.names.meanings[name] = meaning
-            if not self.parents:
+            if node is self.statement:
                 self.names.imported.add(name)
             new, used = renamed(path)
             row = used[-1] if used else row
             if gone := removed(path):
-                self.leave(alias.lineno, gone, gone.new, path)
+                self.leave(alias, gone, old=path)
             elif is_tvm(new):
                 self.uses.append(Use(alias.lineno, -1, path, new.removesuffix(".*")))
             if path == "tvm.tir.*":
-                advice = "Schedule and a few more are now in tvm.s_tir."
-                self.leave(alias.lineno, used[0], advice, path)
+                self.leave(alias, used[0], "Schedule and a few more are now in tvm.s_tir.", path)
             if isinstance(node, ast.Import):
-                moved.append(("", f"{new} as {name}" if alias.asname else new))
+                moved[""].append(f"{new} as {name}" if alias.asname else new)
             else:
                 module, _, leaf = new.rpartition(".")
-                keeps = leaf != name or bool(alias.asname)
-                moved.append((module, f"{leaf} as {name}" if keeps else leaf))
+                moved[module].append(f"{leaf} as {name}" if leaf != name or alias.asname else leaf)
         if not row:
             return
-        if len({module for module, _ in moved}) > 1:
+        if len(moved) > 1:
             return self.split_import(node, moved, row)
-        for alias, (_, text) in zip(node.names, moved, strict=True):
+        module, texts = moved.popitem()
+        for alias, text in zip(node.names, texts, strict=True):
             if text != ast.unparse(alias):
                 self.replace(alias, text, row)
-        if isinstance(node, ast.ImportFrom) and moved[0][0] != node.module:
-            start = self.source.span(node)[0]
-            end = self.source.span(node.names[0])[0]
-            head = self.source.between(start, end).replace(str(node.module), moved[0][0], 1)
-            self.splice(start, end, head, row)
+        if isinstance(node, ast.ImportFrom):
+            head = start_of(node), start_of(node.names[0])
+            self.splice(*head, self.source.between(*head).replace(str(node.module), module, 1), row)
 
-    def split_import(self, node: ast.stmt, moved: list[tuple[str, str]], row: Rename) -> None:
+    def split_import(self, node: ast.stmt, moved: dict[str, list[str]], row: Rename) -> None:
         """Replace one import by several, because its names now live in different modules."""
-        order = [module for module, _ in moved]
-        groups = groupby(sorted(moved, key=lambda m: order.index(m[0])), lambda m: m[0])
-        lines = [f"from {module} import {', '.join(t for _, t in of)}" for module, of in groups]
-        before = self.source.between(self.source.line_start(node.lineno), self.source.span(node)[0])
-        comments = re.findall(r"#[^\r\n]*", self.source.text(node))
+        lines = [f"from {module} import {', '.join(texts)}" for module, texts in moved.items()]
+        before = self.source.between(self.source.line_start(node.lineno), start_of(node))
         if before.strip():  # after `try:` or `;` on one line
             self.replace(node, "; ".join(lines), row)
         else:
-            self.replace(node, (self.source.newline + before).join([*comments, *lines]), row)
+            comments = re.findall(r"#[^\r\n]*", verbatim(node))
+            self.replace(node, (self.source.newline + before).join(comments + lines), row)
 
     def upgrade_path(self, node: ast.Attribute) -> None:
         """Rename a dotted path such as `tvm.tir.Schedule`, or report that it was removed."""
         if self.names.is_patched(node):
             return
-        root, *words = chain(node)
+        root, _, rest = dotted(node).partition(".")
         path = self.names.path(node)
         base = renamed(self.names.meanings[root])[0]
         new, used = renamed(path)
-        start = self.source.span(node)[0]
-        written = self.source.text(node)
-        if (gone := removed(path)) and not removed(base):
-            if not any(edit.start <= start < edit.end for edit in self.edits):
-                self.leave(node.lineno, gone, gone.new, written)
-        elif not gone and is_tvm(new):
-            self.uses.append(Use(node.lineno, start, written, new, through=base))
-        if used and new != ".".join([base, *words]):
-            keeps_root = new.startswith(f"{base}.")
-            text = root + new.removeprefix(base) if keeps_root else self.spell(new)
+        start = start_of(node)
+        if gone := removed(path):
+            if not removed(base) and not any(edit.start <= start < edit.end for edit in self.edits):
+                self.leave(node, gone)
+        elif is_tvm(new):
+            self.uses.append(Use(node.lineno, start, verbatim(node), new, base))
+        if used and new != f"{base}.{rest}":
+            text = root + new.removeprefix(base) if new.startswith(f"{base}.") else self.spell(new)
             self.replace(node, text, used[-1])
 
     def member(self, node: ast.Attribute) -> None:
         """Rename an attribute such as `.get_block` if its object is TVM's, or report the doubt."""
-        if not isinstance(node.ctx, ast.Load):
-            return
         if not (row := _MEMBERS.get(node.attr)):
             return self.check_member(node)
         meaning = self.names.meaning(node.value)
-        words = chain(node.value)
-        is_tvm_object = is_tvm(meaning)
-        may_be_tvm_object = (
-            meaning == UNKNOWN and node.attr not in self.names.own and self.uses_tvm()
-        )
-        if meaning == UNKNOWN and node.attr == "get_block":
-            used_as_one = any((*words, name) in self.names.methods for name in _SCHEDULE_METHODS)
-            named_so = bool(words and _SCHEDULE_NAME.fullmatch(words[-1]))
-            is_tvm_object = used_as_one or (named_so and node.attr not in self.names.own)
-        elif may_be_tvm_object:
-            is_library = node.attr == "get_source" and _LIBRARY.search(self.source.text(node.value))
-            is_tvm_object = (
-                node.attr not in _COMMON_ELSEWHERE or bool(is_library) or self.in_call_to_tvm()
-            )
-        if is_tvm_object:
-            end = self.source.span(node)[1]
-            self.splice(end - len(node.attr), end, row.new, row)
-        elif may_be_tvm_object:
-            advice = f"If this object is TVM's, write .{row.new}."
-            self.leave(node.lineno, row, advice, self.source.text(node))
+        if is_tvm(meaning) or (meaning == UNKNOWN and self.looks_like_tvm(node)):
+            self.splice(end_of(node) - len(node.attr), end_of(node), row.new, row)
+        elif meaning == UNKNOWN and node.attr not in self.names.own and self.uses_tvm():
+            self.leave(node, row, f"If this object is TVM's, write .{row.new}.")
+
+    def looks_like_tvm(self, node: ast.Attribute) -> bool:
+        """Judge whether a renamed attribute is TVM's, when its object's origin is unknown."""
+        is_own = node.attr in self.names.own
+        if node.attr == "get_block":
+            owner = dotted(node.value)
+            is_named_so = _SCHEDULE_NAME.fullmatch(owner.rpartition(".")[2]) and not is_own
+            is_used_so = (f"{owner}.{name}" in self.names.called for name in _SCHEDULE_METHODS)
+            return bool(is_named_so) or any(is_used_so)
+        if is_own or not self.uses_tvm():
+            return False
+        if node.attr == "get_source" and _LIBRARY.search(verbatim(node.value)):
+            return True
+        is_in_a_call = any(self.names.is_tvm(call.func) for call in around(node, ast.Call))
+        return is_in_a_call or node.attr not in _COMMON_ELSEWHERE
 
     def check_member(self, node: ast.Attribute) -> None:
         """Report a removed attribute of a TVM object, or record its use for checking."""
-        if node.attr in self.names.own or not is_tvm(self.names.meaning(node.value)):
+        if node.attr in self.names.own or not self.names.is_tvm(node.value):
             return
-        if gone := _GONE.get(f".{node.attr}"):
-            self.leave(node.lineno, gone, gone.new, self.source.text(node))
+        if gone := GONE.get(f".{node.attr}"):
+            self.leave(node, gone)
         elif maker := self.maker(node.value):
-            start = self.source.span(node)[1] - 1
-            self.uses.append(
-                Use(node.lineno, start, self.source.text(node), maker, member=node.attr)
-            )
+            use = Use(node.lineno, end_of(node) - 1, verbatim(node), maker, member=node.attr)
+            self.uses.append(use)
 
     def maker(self, node: ast.expr) -> str:
         """Return the path of the one function or class whose call produced a value, or ""."""
         makers = {
-            self.path(v.func) if isinstance(v, ast.Call) else "" for v in self.names.values_of(node)
+            self.path(v) if isinstance(v, ast.Call) else "" for v in self.names.values_of(node)
         }
         return makers.pop() if len(makers) == 1 else ""
 
     def call(self, node: ast.Call) -> None:
         """Rename the keyword arguments of a call to TVM, and report removed operator names."""
-        path = self.path(node.func)
+        path = self.path(node)
+        if path == "tvm.ir.Op.get" and node.args:
+            text = f'"{literal(node.args[0])}"'
+            if gone := OTHER_KEYS if text.startswith('"tir.') else GONE.get(text):
+                self.leave(node, gone, old=text)
         member = ""
         if not path and isinstance(node.func, ast.Attribute):
             path = self.maker(node.func.value)
             member = node.func.attr
-        if not is_tvm(self.names.meaning(node.func)):
-            return
         for keyword in node.keywords:
-            start = self.source.span(keyword)[0]
+            start = start_of(keyword)
             name = keyword.arg or ""
             if row := _KEYWORDS.get(name):
-                self.splice(start, start + len(row.old), row.new, row)
+                self.splice(start, start + len(name), row.new, row)
             elif path.endswith(".tune_tir") and name == "task_name":
-                row = _GONE["task_name="]
-                self.leave(keyword.lineno, row, row.new, row.old)
+                self.leave(keyword, GONE["task_name="], old="task_name=")
             elif path and name and not self.names.is_patched(node.func):
-                text = f"{self.source.text(node.func)}({name}=)"
+                text = f"{verbatim(node.func)}({name}=)"
                 self.uses.append(Use(keyword.lineno, start, text, path, "", member, name))
-        if self.path(node.func) == "tvm.ir.Op.get" and node.args:
-            text = f'"{getattr(node.args[0], "value", "")}"'
-            if gone := _GONE.get('"tir.*"' if text.startswith('"tir.') else text):
-                self.leave(node.lineno, gone, gone.new, text)
 
 
 @dataclass(frozen=True)
@@ -272,14 +275,10 @@ class Change:
     def __str__(self) -> str:
         """Say what changed, quoting the code if it is short and the table otherwise."""
         row = self.row
-        old = self.old
-        new = self.new
-        is_word = row.kind in ("path", "member", "keyword", "key") or row.name == "target_string"
-        is_import = row.kind == "path" and (" as " in new or old.startswith("from "))
-        if not is_word or is_import or "\n" in old + new:
-            old = row.old
-            new = row.new
-        return f"{old} is now {new}" + (f" ({row.silent})" if row.silent else "")
+        is_word = row.kind != "form" or row.name == "target_string"
+        is_import = row.kind == "path" and (" as " in self.new or self.old.startswith("from "))
+        shown = self if is_word and not is_import and "\n" not in self.old + self.new else row
+        return f"{shown.old} is now {shown.new}" + (f" ({row.silent})" if row.silent else "")
 
 
 @dataclass
@@ -303,7 +302,7 @@ def upgrade(
     results = [Upgraded(code) for code in pieces]
     for number in range(_MAX_ROUNDS):
         sources = [(result, source) for result in results if (source := _parse(result))]
-        names = Names((source.tree for _, source in sources), known or {})
+        names = Names([node for _, source in sources for node in source.nodes], known or {})
         any_edit = False
         for result, source in sources:
             walker = Walker(source, names)
@@ -312,17 +311,18 @@ def upgrade(
             except RecursionError:
                 result.leftovers = [Leftover(1, "This code", "It is nested too deeply to read.")]
                 continue
-            wanted = [e for e in walker.edits if silent_too or not (e.row and e.row.silent)]
+            wanted = [e for e in walker.edits if silent_too or not e.row.silent]
             result.code, made = source.edited(wanted, 0, len(source.data))
             if number == 0:
                 result.leftovers += walker.leftovers
-                result.uses = _remaining_uses(walker.uses, walker.edits)
-            for edit in made:
+                # A use that a rule rewrites is dropped. A renamed one stays: its tail may be gone.
+                spans = [range(e.start, e.end) for e in walker.edits if e.row.kind == "form"]
+                result.uses = [use for use in walker.uses if all(use.start not in s for s in spans)]
+            for start, end, new, row in made:
                 any_edit = True
-                old = source.between(edit.start, edit.end)
-                if edit.row:
-                    line = source.line_of(edit.start)
-                    result.changes.append(Change(line, old, edit.text, edit.row))
+                if row is not SUPPORT:
+                    old = source.between(start, end)
+                    result.changes.append(Change(source.line_of(start), old, new, row))
         if not any_edit:
             break
     return results
@@ -332,21 +332,14 @@ def _for_this_version(node: ast.Try) -> list[ast.stmt]:
     """Return the branch for the current TVM, if a `try` imports from several versions."""
     branches = [node.body, *(handler.body for handler in node.handlers)]
     imported = [
-        {name: path for line in branch if isinstance(line, ast.Import | ast.ImportFrom)
-         for _, path, name, _ in imports(line) if is_tvm(path)}
+        {name: path for line in branch for _, path, name, _ in imports(line) if is_tvm(path)}
         for branch in branches
-    ]  # fmt: skip
+    ]
     for branch, own in zip(branches, imported, strict=True):
         is_shared = any(own.keys() & other.keys() for other in imported if other is not own)
         if is_shared and not any(renamed(path)[1] or removed(path) for path in own.values()):
             return branch
     return []
-
-
-def _remaining_uses(uses: list[Use], edits: list[Edit]) -> list[Use]:
-    """Return the uses that no rule rewrites. A renamed path stays, as its tail may be gone."""
-    spans = [range(e.start, e.end) for e in edits if not e.row or e.row.kind == "form"]
-    return [use for use in uses if not any(use.start in span for span in spans)]
 
 
 def _parse(result: Upgraded) -> Source | None:
