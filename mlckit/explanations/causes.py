@@ -41,9 +41,8 @@ _OVERFLOW = (
 )
 _MAX_SHOWN = 100  # input elements
 _TOO_MANY = "The inputs behind these are too many to show. At a smaller size, mk.check shows them."
-_MIN_PATTERN_SIZE = (
-    4  # the fewest wrong elements in which a pattern is unlikely to be a coincidence
-)
+# The fewest wrong elements in which a pattern is unlikely to be a coincidence.
+_MIN_PATTERN_SIZE = 4
 _MAX_TRANSPOSED_RANK = 4
 _FLOAT64_NOISE = 1e-6
 
@@ -73,12 +72,17 @@ def explain_mismatch(
     first = first_marked(mismatch.workable)[0]
     usual = comparison.checker.case if comparison else case
     wanted = _reference_dependence(usual, mismatch, outputs, first)
-    found = (
-        program_dependence(comparison, mismatch.position, first) if comparison and wanted else None
-    )
-    if wanted and found:
+    found = None
+    differences = []
+    if (
+        comparison
+        and wanted
+        and (found := program_dependence(comparison, mismatch.position, first))
+    ):
         found = _without_rounding(_element_of(usual, mismatch, first), usual.inputs, wanted, found)
-    differences = list(_differences(outputs.input_names, wanted, found))
+        for name, right, own in zip(outputs.input_names, wanted, found, strict=False):
+            if right.shape == own.shape and (right != own).any():
+                differences.append(_Difference(name, right, own))
     suspects = suspects_in(comparison) if comparison else []
     for suspect in suspects:
         if not suspect.loses_terms or found is None or any(d.missing.any() for d in differences):
@@ -94,7 +98,7 @@ def explain_mismatch(
         return replace(finding, evidence="\n".join(lines), advice=advice)
     if pattern and is_float(mismatch.got):  # a few integers fit a pattern too easily
         return replace(finding, advice=pattern)
-    if found and any(mask.any() for mask in found):
+    if found and any(map(np.any, found)):
         lines.append("The first depends on the right input elements, so check the arithmetic.")
     lines.append(_format_inputs(outputs.input_names, case.inputs, wanted))
     return replace(finding, evidence="\n".join(lines), advice=_BY_HAND, is_unexplained=True)
@@ -227,12 +231,14 @@ def _patterns(mismatch: Mismatch, extremes: Sequence[str]) -> Iterator[str]:
     rounding = np.finfo("float32").eps * abs(offset) * is_float(mismatch.got)
     if (distance(got - offset, expected) <= slack + min(rounding, slack.max())).all():
         yield f"Every element is off by {offset:.4g}."
-    for axis, shift in (
-        (a, s) for a in range(got.ndim) for s in (1, -1) if got.shape[a] > _MIN_PATTERN_SIZE
-    ):
-        inside = (*[slice(None)] * axis, slice(None, -1) if shift == 1 else slice(1, None))
-        if is_right(np.roll(got, -shift, axis), inside):
-            yield f"The result is shifted by one along axis {axis}. Check that index for a stray 1."
+    for axis, size in enumerate(got.shape):
+        for shift, kept in ((-1, slice(-1)), (1, slice(1, None))):
+            inside = (*[slice(None)] * axis, kept)
+            if size > _MIN_PATTERN_SIZE and is_right(np.roll(got, shift, axis), inside):
+                yield (
+                    f"The result is shifted by one along axis {axis}. "
+                    "Check that index for a stray 1."
+                )
 
 
 def _observations(mismatch: Mismatch) -> Iterator[str]:
@@ -270,15 +276,6 @@ def _without_rounding(
         is_rounding = extra.any() and is_affected(reference, inputs, position, extra)
         masks.append(own & right if is_rounding else own)
     return masks
-
-
-def _differences(
-    names: Sequence[str], wanted: Masks | None, found: Masks | None
-) -> Iterator[_Difference]:
-    """Yield a _Difference for each input on which the program and the reference disagree."""
-    for name, right, own in zip(names, wanted or (), found or (), strict=False):
-        if right.shape == own.shape and (right != own).any():
-            yield _Difference(name, right, own)
 
 
 def _format_array(array: Array) -> str:

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-import tvm_ffi
 from tvm import s_tir, tirx
 
 from mlckit.core.check_job import Results, rerunner
@@ -22,7 +21,18 @@ from mlckit.core.comparison import is_float
 from mlckit.core.jobs import RunRequest, reporting_own_errors, run_optional_job, supervised
 from mlckit.ir.blocks import variables_by_equals
 from mlckit.ir.findings import Finding
-from mlckit.ir.nodes import Dependencies, Node, Path, constant, find, key, loads, walk
+from mlckit.ir.nodes import (
+    Dependencies,
+    Node,
+    Path,
+    accumulates,
+    constant,
+    is_among,
+    key,
+    loads,
+    placed,
+    stores_in,
+)
 from mlckit.ir.printer import Printer
 from mlckit.ir.program import Module, function_names, isolate, load
 from mlckit.ir.records import Array
@@ -41,8 +51,6 @@ _MAX_RESOLVED = 128  # the largest box whose elements are also tested one by one
 
 class _OutOfTime(Exception):
     """The search has used up its CPU time or its number of runs."""
-
-    pass
 
 
 def dependence(
@@ -171,9 +179,7 @@ def _suspects(module: Module) -> Iterator[Suspect]:
     body = module["main"].body
     depends = Dependencies(body)
     show = Printer()
-    for store, path in walk(body):
-        if not isinstance(store, tirx.BufferStore):
-            continue
+    for store, path in placed(body, tirx.BufferStore):
         for depth, node in enumerate(path):
             if not isinstance(node, tirx.For) or constant(node.extent) == 1:
                 continue
@@ -203,11 +209,10 @@ def _suspects(module: Module) -> Iterator[Suspect]:
 def _truncated_variables(module: Module) -> Iterator[str]:
     """Yield the variables that start as integers, as in `s = 0`, and accumulate floats."""
     whole = {key(b) for b in variables_by_equals(module) if "int" in str(b.dtype)}
-    for store in find(module["main"].body, tirx.BufferStore):
-        if key(store.buffer) in whole and isinstance(cast := store.value, tirx.Cast):
-            adds_to_itself = any(key(load.source) == key(store.buffer) for load in loads(cast))
-            if adds_to_itself and "float" in str(cast.value.ty):
-                yield str(store.buffer.name)
+    for store in stores_in(module["main"].body):
+        is_truncated = isinstance(store.value, tirx.Cast) and "float" in str(store.value.value.ty)
+        if key(store.buffer) in whole and is_truncated and accumulates(store):
+            yield str(store.buffer.name)
 
 
 def _changed_values(
@@ -274,10 +279,10 @@ def _how_lost(
     if any(constant(realize.predicate) is None for realize in blocks):
         return None
     varies = key(loop.loop_var) in depends.of(store.value)
-    inits = [s for r in blocks if r.block.init for s in find(r.block.init, tirx.BufferStore)]
+    inits = [s for r in blocks if r.block.init for s in stores_in(r.block.init)]
     if any(map(store.same_as, inits)):
         return "under-init" if varies and _updates(store) else None
-    reads = [load for load in loads(loop.body) if load.source.same_as(store.buffer)]
+    reads = loads(loop.body, store.buffer)
     if not reads:
         return "overwritten" if varies else None
     updates = [s for s in _stores(loop.body, store.buffer) if _updates(s)]
@@ -286,10 +291,9 @@ def _how_lost(
 
 
 def _stores(body: Node, buffer: Node) -> list[Node]:
-    return [store for store in find(body, tirx.BufferStore) if store.buffer.same_as(buffer)]
+    return [store for store in stores_in(body) if store.buffer.same_as(buffer)]
 
 
 def _updates(store: Node) -> bool:
     """Return whether a store reads the element that it writes."""
-    own = (load for load in loads(store.value) if load.source.same_as(store.buffer))
-    return any(tvm_ffi.structural_equal(load.indices, store.indices) for load in own)
+    return is_among(store.indices, (load.indices for load in loads(store.value, store.buffer)))

@@ -20,14 +20,20 @@ from mlckit.ir.nodes import (
     Node,
     Path,
     accumulates,
+    allocated_in,
+    children,
     constant,
     evaluate,
     find,
+    is_call,
     key,
+    keys,
     loads,
     loops_in,
+    placed,
     scalar_variables,
-    walk,
+    stores_in,
+    thread_of,
 )
 from mlckit.ir.printer import Printer
 from mlckit.ir.program import Module
@@ -72,25 +78,19 @@ class Attribute:
     owner: str  # "the function", 'block "Y"' or "loop i"
 
 
-def _blocks(module: Module) -> Iterator[tuple[Node, Path]]:
-    statements = walk(module["main"].body)
-    return ((stmt, path) for stmt, path in statements if isinstance(stmt, s_tir.SBlockRealize))
-
-
 def misdeclared_axes(module: Module) -> Iterator[MisdeclaredAxis]:
     """Yield the axes of the wrong kind. An axis is spatial if it picks the element written."""
     depends = Dependencies(module["main"].body)
     show = Printer()
-    for realize, _ in _blocks(module):
+    for realize, _ in placed(module["main"].body, s_tir.SBlockRealize):
         block = realize.block
-        own = {key(b) for inner in find(block, s_tir.SBlock) for b in inner.alloc_buffers}
-        own |= {key(allocation.buffer) for allocation in find(block, tirx.AllocBuffer)}
-        stores = [s for s in find(block.body, tirx.BufferStore) if key(s.buffer) not in own]
+        own = keys(allocated_in(block))
+        stores = [s for s in stores_in(block.body) if key(s.buffer) not in own]
         if not stores or any(loads(store.indices) for store in stores):
             continue  # a scatter chooses its elements from the data
         last = stores[-1]
         chosen_by = [depends.of([s.buffer, *s.indices]) for s in stores]
-        rereads = [read for read in loads(block.body) if read.source.same_as(last.buffer)]
+        rereads = loads(block.body, last.buffer)
         in_place = [tvm_ffi.structural_equal(read.indices, last.indices) for read in rereads]
 
         for axis in block.iter_vars:
@@ -109,15 +109,19 @@ def misdeclared_axes(module: Module) -> Iterator[MisdeclaredAxis]:
                     independent = all(in_place) and (block.init is not None or not rereads)
                 wrong = kind == "reduce" and all(chooses) and independent
             if wrong:
-                target = show.element(last.buffer, last.indices)
-                text = show.header(last)
-                names = str(block.name_hint), str(axis.var.name), str(kind)
-                yield MisdeclaredAxis(*names, target, text, block.init is not None)
+                yield MisdeclaredAxis(
+                    str(block.name_hint),
+                    str(axis.var.name),
+                    str(kind),
+                    show.element(last.buffer, last.indices),
+                    show.header(last),
+                    block.init is not None,
+                )
 
 
 def swapped_axes(module: Module) -> Iterator[tuple[str, str, int]]:
     """Yield the axes whose extent and value are swapped, as (axis, loop, number)."""
-    for realize, path in _blocks(module):
+    for realize, path in placed(module["main"].body, s_tir.SBlockRealize):
         for axis, value in zip(realize.block.iter_vars, realize.iter_values, strict=True):
             for loop in loops_in(path):
                 if axis.dom.extent.same_as(loop.loop_var) and (number := constant(value)):
@@ -128,7 +132,7 @@ def comparisons_for_stores(module: Module) -> Iterator[tuple[str, str]]:
     """Yield both sides of each line `C[i] == ...` where nothing is ever stored in C."""
     body = module["main"].body
     show = Printer()
-    stored = {key(store.buffer) for store in find(body, tirx.BufferStore)}
+    stored = {key(store.buffer) for store in stores_in(body)}
     for value in (stmt.value for stmt in find(body, tirx.Evaluate)):
         is_element = isinstance(value, tirx.EQ) and isinstance(value.a, tvm.ir.TensorLoad)
         if is_element and key(value.a.source) not in stored:
@@ -140,13 +144,11 @@ def stores_without_axes(module: Module) -> Iterator[str]:
     body = module["main"].body
     show = Printer()
     scalars = scalar_variables(body)
-    for stmt, path in walk(body):
-        if not isinstance(stmt, tirx.BufferStore):
-            continue
+    for stmt, path in placed(body, tirx.BufferStore):
         if key(stmt.buffer) in scalars and not accumulates(stmt):
             continue  # `x = ...` only gives a value a name
         inside = takewhile(lambda outer: not _declares_axes(outer), reversed(path))
-        if loops_in(tuple(inside)):
+        if loops_in(inside):
             yield show.header(stmt)
 
 
@@ -160,9 +162,9 @@ def hidden_reads(module: Module) -> Iterator[HiddenRead]:
     """Yield the reads that contradict a block's declarations, and so could mislead a schedule."""
     prove = tvm.sym.Analyzer().can_prove
     show = Printer()
-    for realize, _ in _blocks(module):
+    for realize, _ in placed(module["main"].body, s_tir.SBlockRealize):
         block = realize.block
-        store = realize.block.body
+        store = block.body
         if not isinstance(store, tirx.BufferStore) or block.match_buffers:
             continue
         spatial = all(axis.iter_type == tirx.IterVar.DataPar for axis in block.iter_vars)
@@ -187,48 +189,55 @@ def hidden_reads(module: Module) -> Iterator[HiddenRead]:
 
 def reruns(module: Module) -> Iterator[Rerun]:
     """Yield the blocks that a loop makes do the same arithmetic several times."""
-    leaves = [(r, path) for r, path in _blocks(module) if len(find(r, s_tir.SBlock)) == 1]
-    for realize, path in leaves:
-        stores = find(realize.block.body, tirx.BufferStore)
-        if all(_only_copies(store.value) for store in stores):
+    found = placed(module["main"].body, s_tir.SBlockRealize)
+    leaves = [_Leaf(r, path) for r, path in found if len(find(r, s_tir.SBlock)) == 1]
+    for leaf in leaves:
+        if all(_only_copies(store.value) for store in stores_in(leaf.realize.block.body)):
             continue  # caches, packing and padding are meant to repeat
-        for loop in loops_in(path):
-            times = _repeats(realize, path, loop)
-            if times == 1 or loop.kind == tirx.ForKind.THREAD_BINDING:
+        for loop in loops_in(leaf.path):
+            times = _repeats(leaf, loop)
+            if times == 1 or thread_of(loop):
                 continue
-            reads = _reads(realize.block)
-            writes = _writes(realize.block)
-            others = [(r, p) for r, p in leaves if any(map(loop.same_as, p)) and r is not realize]
-            inside = (
-                around for stmt, around in walk(loop.body) if isinstance(stmt, tirx.BufferStore)
-            )
-            loose = any(not any(isinstance(s, s_tir.SBlockRealize) for s in p) for p in inside)
-            if loose or reads & writes or any(writes & _writes(r.block) for r, _ in others):
+            others = [
+                other for other in leaves if other is not leaf and key(loop) in keys(other.path)
+            ]
+            paths = (path for _, path in placed(loop.body, tirx.BufferStore))
+            loose = any(s_tir.SBlockRealize not in map(type, path) for path in paths)
+            if loose or leaf.feeds(leaf) or any(leaf.writes & other.writes for other in others):
                 continue  # it accumulates, so each run counts
-            feeds = any(writes & _reads(r.block) for r, _ in others)
-            fed_by = [(r, p) for r, p in others if reads & _writes(r.block)]
-            changing = any(_repeats(r, p, loop) == 1 or writes & _reads(r.block) for r, p in fed_by)
-            if not (changing and feeds) and not _in_cycle(realize, [r for r, _ in others]):
-                yield Rerun(str(realize.block.name_hint), str(loop.loop_var.name), times, changing)
+            fed_by = (other for other in others if other.feeds(leaf))
+            changing = any(_repeats(other, loop) == 1 or leaf.feeds(other) for other in fed_by)
+            if not (changing and any(map(leaf.feeds, others))) and not leaf.is_in_cycle(others):
+                yield Rerun(
+                    str(leaf.realize.block.name_hint), str(loop.loop_var.name), times, changing
+                )
                 break
+
+
+class _Leaf:
+    """A block that holds no other, with the keys of the buffers that it reads and writes."""
+
+    def __init__(self, realize: Node, path: Path) -> None:
+        self.realize = realize
+        self.path = path
+        self.writes = _writes(realize.block)
+        self.reads = keys(region.source for region in realize.block.reads)
+        if realize.block.init is not None:
+            self.reads -= self.writes
+
+    def feeds(self, other: "_Leaf") -> bool:
+        return bool(self.writes & other.reads)
+
+    def is_in_cycle(self, others: list["_Leaf"]) -> bool:
+        """Return whether the other blocks feed its result back to it, as across time steps."""
+        reached = self.writes
+        for _ in others:
+            reached = reached.union(*(other.writes for other in others if other.reads & reached))
+        return bool(reached & self.reads)
 
 
 def _writes(block: Node) -> set[int]:
     return {key(region.source) for region in block.writes}
-
-
-def _reads(block: Node) -> set[int]:
-    """Return the keys of the buffers that a block reads, other than those that its init writes."""
-    reads = {key(region.source) for region in block.reads}
-    return reads - _writes(block) if block.init is not None else reads
-
-
-def _in_cycle(realize: Node, others: list[Node]) -> bool:
-    """Return whether the other blocks feed a block's result back to it, as across time steps."""
-    reached = _writes(realize.block)
-    for _ in others:
-        reached = reached.union(*(_writes(r.block) for r in others if _reads(r.block) & reached))
-    return bool(reached & _reads(realize.block))
 
 
 def _only_copies(value: Node) -> bool:
@@ -237,16 +246,17 @@ def _only_copies(value: Node) -> bool:
         return _only_copies(value.value)
     if isinstance(value, tirx.Select):
         return _only_copies(value.true_value) and _only_copies(value.false_value)
-    if isinstance(value, tvm.ir.Call) and "if_then_else" in str(getattr(value.op, "name", "")):
+    if is_call(value, "if_then_else"):
         return all(map(_only_copies, list(value.args)[1:]))
     return isinstance(value, tvm.ir.TensorLoad | tvm.ir.expr.Constant)
 
 
-def _repeats(realize: Node, path: Path, loop: Node) -> int:
+def _repeats(leaf: _Leaf, loop: Node) -> int:
     """Count the iterations of `loop` that give the block exactly the same axis values."""
+    realize = leaf.realize
     extent = constant(loop.extent) or 1
     var = key(loop.loop_var)
-    inside = path[[stmt.same_as(loop) for stmt in path].index(True) + 1 :]
+    inside = takewhile(lambda stmt: not stmt.same_as(loop), reversed(leaf.path))
     fields = ("min", "extent", "condition")
     conditions = [getattr(stmt, name) for stmt in inside for name in fields if hasattr(stmt, name)]
     depends = Dependencies(loop.body)
@@ -289,14 +299,11 @@ def unschedulable_buffers(module: Module) -> list[str]:
 
     A schedule mistakes such a buffer for an output.
     """
-    body = module["main"].body
     names = []
-    for stmt, path in walk(body):
-        if isinstance(stmt, tirx.AllocBuffer) and path:
-            users = find(path[-1], s_tir.SBlock)
-            inner = [b for b in users if not b.same_as(getattr(path[-1], "block", None))]
-            if any(key(stmt.buffer) in _writes(block) for block in inner):
-                names.append(str(stmt.buffer.name))
+    for stmt, path in placed(module["main"].body, tirx.AllocBuffer):
+        inner = find(children(path[-1]), s_tir.SBlock) if path else []
+        if any(key(stmt.buffer) in _writes(block) for block in inner):
+            names.append(str(stmt.buffer.name))
     return names
 
 

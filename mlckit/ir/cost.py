@@ -5,6 +5,7 @@ how much rounding error it may have, and at which sizes it is tested. None depen
 """
 
 import math
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -22,18 +23,21 @@ from mlckit.ir.nodes import (
     Node,
     Path,
     accumulates,
+    allocated_in,
+    calls_in,
     constant,
     evaluate,
     find,
+    indices_in,
     key,
-    loads,
+    keys,
     loops_in,
     op_name,
     thread_of,
     variables,
 )
 from mlckit.ir.program import Module, function_names, isolate
-from mlckit.ir.signature import size_variables
+from mlckit.ir.signature import buffer_params, size_variables
 
 _EXPANDED = (tirx.ForKind.UNROLLED, tirx.ForKind.VECTORIZED)
 _LANES = 16  # a vector loop this long is about one instruction
@@ -76,10 +80,8 @@ def read_cost(module: Module) -> Cost:
     """Measure `main`. A symbolic or data-dependent extent counts as 1."""
     func = with_launches(module)["main"]
     statements = list(nodes.walk(nodes.launches_as_loops(func.body)))
-    extents = max_iterations(statements)
-    buffers = [param for param in func.params if tirx.is_buffer_var(param)]
-    buffers += [b for block in find(func.body, s_tir.SBlock) for b in block.alloc_buffers]
-    buffers += [allocation.buffer for allocation in find(func.body, tirx.AllocBuffer)]
+    extents = _max_iterations(statements)
+    buffers = buffer_params(func) + allocated_in(func.body)
     sizes = [(_size(buffer), str(buffer.name)) for buffer in buffers]
 
     executed = 0
@@ -100,15 +102,21 @@ def read_cost(module: Module) -> Cost:
             continue
         iterations = _iterations_around(stmt, path, extents)
         runs = math.prod(iterations.values())
-        steps += math.prod(count for axis, count in iterations.items() if isinstance(axis, int))
+        own = math.prod(count for axis, count in iterations.items() if isinstance(axis, int))
+        steps += own
         executed += runs
         expansions = _expansions(loops_in(path), extents)
         copies += math.prod(count for count, _ in expansions)
         widest = max([widest, *expansions])
-        length += _terms_added(stmt, iterations, copies_of)
+        # Estimate how many terms the statement adds into each element that it updates.
+        updated = written_through_pointers(stmt)
+        if isinstance(stmt, tirx.BufferStore) and accumulates(stmt):
+            updated.append(stmt.buffer)
+        length += sum(max(1, runs // _size(b) // copies_of.get(key(b), 1)) for b in updated)
+        length += own * sum(map(terms_summed, calls_in(stmt)))
 
     bound = {thread[1] for stmt, _ in statements if (thread := thread_of(stmt))}
-    calls = [c for c in find(func.body, tvm.ir.Call) if op_name(c) != "type_annotation"]
+    calls = [c for c in calls_in(func.body) if op_name(c) != "type_annotation"]
     dtypes = [str(op.ty) for op in (*find(func.body, *ARITHMETIC), *calls)]
     dtypes += [str(buffer.dtype) for buffer in buffers if buffer.scope() == "wmma.accumulator"]
     return Cost(
@@ -122,17 +130,6 @@ def read_cost(module: Module) -> Cost:
         arithmetic=tuple(sorted({name.split("x")[0] for name in dtypes if name.isalnum()})),
         threads=tuple(sorted(bound)),
     )
-
-
-def _terms_added(stmt: Node, iterations: dict[str | int, int], copies_of: dict[int, int]) -> int:
-    """Estimate how many terms a statement adds into each element that it updates."""
-    updated = written_through_pointers(stmt)
-    if isinstance(stmt, tirx.BufferStore) and accumulates(stmt):
-        updated.append(stmt.buffer)
-    runs = math.prod(iterations.values())
-    terms = sum(max(1, runs // _size(b) // copies_of.get(key(b), 1)) for b in updated)
-    own_iterations = math.prod(count for axis, count in iterations.items() if isinstance(axis, int))
-    return terms + own_iterations * sum(map(terms_summed, find(stmt, tvm.ir.Call)))
 
 
 def _iterations_around(stmt: Node, path: Path, extents: dict[int, int]) -> dict[str | int, int]:
@@ -154,7 +151,7 @@ def _size(buffer: Node) -> int:
     return math.prod(max(1, constant(size) or 1) for size in buffer.shape)
 
 
-def max_iterations(statements: list[tuple[Node, Path]]) -> dict[int, int]:
+def _max_iterations(statements: list[tuple[Node, Path]]) -> dict[int, int]:
     """Return an upper bound on each loop's iterations, by key, or 1 if it is not known."""
     analyzer = tvm.sym.Analyzer()
     extents = {}
@@ -204,7 +201,7 @@ def count_flops(module: Module) -> int:
     body = nodes.launches_as_loops(with_launches(module)["main"].body)
     statements = list(nodes.walk(body))
     depends = Dependencies(body)
-    extents = max_iterations(statements)
+    extents = _max_iterations(statements)
     total = 0.0
     for stmt, path in statements:
         if isinstance(stmt, tirx.BufferStore):
@@ -260,32 +257,23 @@ def tile_sizes(module: Module, symbolic_only: bool) -> list[int]:
     A program's behaviour can change at these sizes, so a check tries inputs around them.
     `symbolic_only` keeps only the lengths along axes of symbolic size.
     """
-    found: set[int] = set()
-    for name in function_names(module):
-        found |= _tile_sizes_in(with_launches(isolate(module, name))["main"], symbolic_only)
-    return sorted(size for size in found if size > 1)
+    funcs = (with_launches(isolate(module, name))["main"] for name in function_names(module))
+    return sorted({n for func in funcs for n in _tile_sizes_in(func, symbolic_only) if n > 1})
 
 
 def _tile_sizes_in(func: Node, symbolic_only: bool) -> set[int]:
     body = nodes.launches_as_loops(func.body)
-    symbols = set(map(key, size_variables(func)))
+    symbols = keys(size_variables(func))
     extents = {key(loop.loop_var): constant(loop.extent) or 1 for loop in find(body, tirx.For)}
     definitions = _definitions(body)
 
-    # Each index with the length of its axis, and each condition.
-    roots: list[tuple[Node, Node]] = [(each, None) for each in _conditions(body)]
-    for load in loads(body):
-        roots += zip(load.indices, load.source.shape, strict=True)
-    for store in find(body, tirx.BufferStore):
-        roots += zip(store.indices, store.buffer.shape, strict=True)
-
     found: set[int] = set()
-    for root, length in roots:
+    for root, length in [*indices_in(body), *((each, None) for each in _conditions(body))]:
         parts = [root]
         used = set[int]()
         while new := variables(parts) - used:
             used |= new
-            parts += [value for var in new for value in definitions.get(var, ())]
+            parts += [value for var in new for value in definitions[var]]
         if symbolic_only and not symbols & (used | variables([length])):
             continue
         loops = [extents[var] for var in used & extents.keys()]
@@ -298,15 +286,14 @@ def _tile_sizes_in(func: Node, symbolic_only: bool) -> set[int]:
 
 def _definitions(body: Node) -> dict[int, list[Node]]:
     """Return the expressions from which each loop, axis and integer variable gets its values."""
-    found: dict[int, list[Node]] = {}
+    found = defaultdict[int, list[Node]](list)
     for stmt, _ in nodes.walk(body):
-        pairs = nodes.definitions(stmt)
+        for var, value in nodes.definitions(stmt):
+            found[key(var)].append(value)
         if isinstance(stmt, tirx.For):
-            pairs = [(stmt.loop_var, part) for part in (stmt.min, stmt.extent, stmt.step)]
+            found[key(stmt.loop_var)] += stmt.min, stmt.extent, stmt.step
         elif isinstance(stmt, tirx.BufferStore) and "int" in str(stmt.buffer.dtype):
-            pairs = [(stmt.buffer, stmt.value)]
-        for var, value in pairs:
-            found.setdefault(key(var), []).append(value)
+            found[key(stmt.buffer)].append(stmt.value)
     return found
 
 
@@ -314,13 +301,12 @@ def _conditions(body: Node) -> list[Node]:
     """Return the condition of every branch, `while`, select and block predicate."""
     found = [each.condition for each in find(body, tirx.IfThenElse, tirx.While, tirx.Select)]
     found += [realize.predicate for realize in find(body, s_tir.SBlockRealize)]
-    calls = find(body, tvm.ir.Call)
-    return found + [call.args[0] for call in calls if op_name(call) == "if_then_else"]
+    return found + [call.args[0] for call in calls_in(body, "if_then_else")]
 
 
 def violates_assumptions(sized: Module) -> bool:
     """Return whether a function with fixed sizes has an assert or assume that is false."""
     body = sized["main"].body
     claims = [stmt.condition for stmt in find(body, tirx.AssertStmt)]
-    claims += [call.args[0] for call in find(body, tvm.ir.Call) if op_name(call) == "assume"]
+    claims += [call.args[0] for call in calls_in(body, "assume")]
     return any(constant(tvm.sym.Analyzer().simplify(claim)) == 0 for claim in claims)

@@ -19,22 +19,35 @@ import tvm_ffi
 from tvm import tirx
 
 from mlckit.ir.events import Event, Events, Loop, same_element, without_wrapping
-from mlckit.ir.nodes import DIVISIONS, Node, constant, key, loads, substitute, variables
+from mlckit.ir.nodes import (
+    DIVISIONS,
+    Node,
+    constant,
+    is_among,
+    key,
+    keys,
+    loads,
+    substitute,
+    variables,
+)
 from mlckit.ir.program import Module
 from mlckit.ir.rewriter import (
     Code,
     any_of,
     as_int64,
+    equals,
     is_out_of_bounds,
+    leave,
     load,
     new_module,
     sequence,
+    serial_loop,
     store,
     when,
 )
-from mlckit.ir.signature import size_variables
+from mlckit.ir.signature import buffer_params, size_variables
 
-_FAIL = [tirx.Return(tirx.const(1))]
+_FAIL = [leave(1)]
 
 
 @dataclass(frozen=True)
@@ -55,12 +68,11 @@ class DryRun:
 
 def make_dry_run(found: Events, given: int) -> DryRun | None:
     """Build the dry run for calls with `given` arguments. Returns None if nothing needs testing."""
-    params = list(found.func.params)
+    initialised = keys(list(found.func.params)[:given])
     scratch = [event.buffer for event in found.events if event.kind == "allocate"]
-    initialised = set(map(key, params[:given]))
     tests = _DryRunBuilder()
     parts = [[test] for test in tests.claims([e for e in found.events if e.kind == "claim"])]
-    for buffer in (*filter(tirx.is_buffer_var, params), *scratch):
+    for buffer in buffer_params(found.func) + scratch:
         if key(buffer) in found.escaped:
             continue
         events = [e for e in found.events if e.kind != "claim" and e.buffer.same_as(buffer)]
@@ -95,9 +107,9 @@ class _DryRunBuilder:
             code += part if read else when(tirx.EQ(is_repeat, 0), part)
             inputs |= read
             data_needs_arrays |= bool(read) and key(self._written) in sources
-        body = sequence([*code, tirx.Return(tirx.const(0))])
+        body = sequence([*code, leave()])
         arrays = [*(func.params[n] for n in sorted(inputs)), self._written, self._read]
-        used = variables([body, *(list(array.shape) for array in arrays)])
+        used = variables([body, *(array.shape for array in arrays)])
         sizes = [size for size in size_variables(func) if key(size) in used]
         module = tirx.transform.ConvertSSA()(new_module([is_repeat, *sizes, *arrays], body))
         lengths = tuple(map(tvm.sym.Analyzer().simplify, self._lengths.values()))
@@ -111,7 +123,7 @@ class _DryRunBuilder:
             conditions = (each for each in claim.conditions if variables(each) & concerned)
             event = replace(claim, conditions=tuple(conditions))
             for test in _in_loops([event], _variables_of([event]), _test_claim):
-                if not any(tvm_ffi.structural_equal(test, earlier) for earlier in code):
+                if not is_among(test, code):
                     code.append(test)
         return code
 
@@ -151,8 +163,7 @@ class _DryRunBuilder:
         if allocation:
             return _in_loops(replayed, needed, test) if reads else []
         at = tirx.Var("at", "int64")
-        check = sequence(self._require_written(at))
-        sweep = tirx.For(at, as_int64(0), self._length(buffer), tirx.ForKind.SERIAL, check)
+        sweep = serial_loop(at, as_int64(0), self._length(buffer), self._require_written(at))
         return [self._tick, *_in_loops(replayed, needed, test), sweep]
 
     def races(self, events: Sequence[Event]) -> Code:
@@ -235,11 +246,7 @@ def _in_loops(
         extent = _made_safe(loop.extent)
         if key(loop.var) not in needed:
             extent = tirx.min(extent, 1)
-        serial = tirx.ForKind.SERIAL
-        made = tirx.For(
-            loop.var, _made_safe(loop.start), extent, serial, sequence(body), step=loop.step
-        )
-        code += [*before, made]
+        code += [*before, serial_loop(loop.var, _made_safe(loop.start), extent, body, loop.step)]
     return code
 
 
@@ -252,13 +259,9 @@ def _variables_of(events: Sequence[Event]) -> set[int]:
 def _with_fewer_conditions(event: Event, keep: Sequence[Node] = ()) -> Event:
     """Drop an event's conditions on serial loops that do not appear in its indices."""
     serial = {key(loop.var) for loop in event.loops if not loop.is_concurrent}
-    idle = serial - variables(list(event.terms))
-
-    def stays(condition: Node) -> bool:
-        is_kept = any(tvm_ffi.structural_equal(condition, other) for other in keep)
-        return is_kept or not variables(condition) & idle
-
-    return replace(event, conditions=tuple(filter(stays, event.conditions)))
+    idle = serial - variables(event.terms)
+    kept = (each for each in event.conditions if is_among(each, keep) or not variables(each) & idle)
+    return replace(event, conditions=tuple(kept))
 
 
 def _is_update(read: Event, write: Event) -> bool:
@@ -299,9 +302,7 @@ def _made_safe(expr: Node) -> Node:
     def safe_division(node: Node) -> Node:
         if constant(node.b) or "int" not in str(node.ty):
             return node
-        traps = tirx.Or(
-            tirx.EQ(as_int64(node.b), as_int64(0)), tirx.EQ(as_int64(node.b), as_int64(-1))
-        )
+        traps = tirx.Or(equals(node.b, 0), equals(node.b, -1))
         return type(node)(node.a, tirx.if_then_else(traps, tirx.const(1, node.ty.dtype), node.b))
 
     return tvm_ffi.structural_map(

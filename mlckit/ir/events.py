@@ -18,10 +18,24 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from mlckit.ir.nodes import Dependencies, Node, constant, find, key, op_name, substitute, variables
+from mlckit.ir.nodes import (
+    Dependencies,
+    Node,
+    assignments_in,
+    calls_in,
+    constant,
+    find,
+    is_call,
+    key,
+    keys,
+    op_name,
+    stores_in,
+    substitute,
+    variables,
+)
 from mlckit.ir.program import Module
 from mlckit.ir.rewriter import CONCURRENT_KINDS, Access, Code, Rewriter, can_overflow, sequence
-from mlckit.ir.signature import written_buffers
+from mlckit.ir.signature import buffer_params, written_buffers
 
 Kind = Literal["allocate", "read", "write", "claim"]
 _INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
@@ -146,15 +160,15 @@ class _EventReader:
         self._is_complete = True
         self._analyzer = tvm.sym.Analyzer()
         self._values: dict[int, Node] = {}  # of block axes, bound variables and scalar variables
-        self._stores = Counter(key(store.buffer) for store in find(body, tirx.BufferStore))
+        self._stores = Counter(key(store.buffer) for store in stores_in(body))
         self._allocated_at: dict[int, Event] = {}
-        buffers = list(filter(tirx.is_buffer_var, marker.func.params))
-        self._read_only = set(map(key, buffers)) - marker.written - marker.escaped
+        buffers = buffer_params(marker.func)
+        self._read_only = keys(buffers) - marker.written - marker.escaped
         integers = {key(buffer) for buffer in buffers if "float" not in str(buffer.dtype)}
         self._known = marker.sizes | (
             self._read_only & integers & _addressing_variables(marker.marked, body)
         )
-        self._exact = variables([list(buffer.shape) for buffer in buffers])
+        self._exact = variables([buffer.shape for buffer in buffers])
         for param in buffers:
             for size in param.shape:
                 if isinstance(size, tirx.Var):
@@ -194,10 +208,8 @@ class _EventReader:
         return substitute(expr, self._values)
 
     def _is_known(self, *exprs: Node) -> bool:
-        calls = (op_name(call) for call in find(list(exprs), tvm.ir.Call))
-        return variables(list(exprs)) <= self._known and all(
-            name == "if_then_else" for name in calls
-        )
+        only_selects = all(is_call(call, "if_then_else") for call in calls_in(exprs))
+        return only_selects and variables(exprs) <= self._known
 
     def _note_scalar_variable(self, store: Node, place: Event) -> None:
         """Treat `x = ...` as a name for its value, if that is the only store to x."""
@@ -279,9 +291,7 @@ class _EventReader:
 def _addressing_variables(marked: list[Event], body: Node) -> set[int]:
     """Return the variables and buffers that reach an index, a divisor or a loop's range."""
     ranges = [[loop.min, loop.extent] for loop in find(body, tirx.For)]
-    assignments = [(stmt.var, stmt.value) for stmt in find(body, tirx.Bind)]
-    assignments += [(stmt.buffer, stmt.value) for stmt in find(body, tirx.BufferStore)]
-    return Dependencies(body, assignments).of([*ranges, *(list(event.terms) for event in marked)])
+    return Dependencies(body, assignments_in(body)).of([ranges, [event.terms for event in marked]])
 
 
 def without_wrapping(expr: Node, exact: set[int]) -> Node:
@@ -316,5 +326,5 @@ def _depth(event: Event) -> tuple[int, int, int]:
 
 def same_element(first: Event, second: Event) -> bool:
     """Return whether two accesses are to one buffer, with the same index expressions."""
-    same_indices = tvm_ffi.structural_equal(list(first.terms), list(second.terms))
+    same_indices = tvm_ffi.structural_equal(first.terms, second.terms)
     return bool(first.buffer.same_as(second.buffer) and same_indices)

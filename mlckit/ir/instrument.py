@@ -13,7 +13,7 @@ import tvm
 from tvm import tirx
 
 from mlckit.ir.nest import LOOP_KINDS
-from mlckit.ir.nodes import Node, constant, find, key, loads
+from mlckit.ir.nodes import Node, constant, find, key, keys, loads
 from mlckit.ir.program import Module
 from mlckit.ir.records import Array, Param
 from mlckit.ir.rewriter import (
@@ -24,7 +24,9 @@ from mlckit.ir.rewriter import (
     any_of,
     as_int64,
     can_overflow,
+    equals,
     is_out_of_bounds,
+    leave,
     load,
     store,
     when,
@@ -125,7 +127,7 @@ class _Instrumenter(Rewriter):
         self, module: Module, inputs: int, indices_only: bool, with_progress: bool
     ) -> None:
         super().__init__(module)
-        self.inputs = {key(param) for param in list(self.func.params)[:inputs]}
+        self.inputs = keys(list(self.func.params)[:inputs])
         self.indices_only = indices_only
         self.log = tirx.decl_buffer([tirx.Var("size", "int64")], "int64", "log", layout=None)
         self.with_progress = with_progress
@@ -185,7 +187,7 @@ class _Instrumenter(Rewriter):
         details.setdefault("statement", self.statement_text)
         self.sites.append(TestSite(kind, self.block, loops=names, offset=offset, **details))
         writes = [store(self.log, as_int64(value), offset + n) for n, value in enumerate(row)]
-        return when(tirx.EQ(load(self.log, offset), as_int64(0)), writes)
+        return when(equals(load(self.log, offset), 0), writes)
 
     def report_access(self, kind: str, access: Access, verb: str, **details: Node) -> Code:
         buffer = access.buffer
@@ -203,7 +205,7 @@ class _Instrumenter(Rewriter):
         if access is None:
             return []
         outside = is_out_of_bounds(access.indices, access.buffer.shape)
-        failure = [*self.report_access("out-of-bounds", access, verb), _stop()]
+        failure = [*self.report_access("out-of-bounds", access, verb), leave()]
         return when(outside, failure) + self.bounds(access.parent, verb)
 
     def racing_loops(self, access: Access) -> dict[int, _ConcurrentLoop]:
@@ -262,11 +264,11 @@ class _Instrumenter(Rewriter):
         if key(access.buffer) in self.inputs:
             code += self.report_access("input-modified", access, "writes")
         written = load(shadow.written, *access.indices)
+        read = load(shadow.read, *access.indices)
         races = self.race(access, "writes", "writes", written)
-        races += self.race(access, "writes", "reads", load(shadow.read, *access.indices))
-        times = written, load(shadow.read, *access.indices)
+        races += self.race(access, "writes", "reads", read)
         if races:
-            would_race = any_of([self.by_other_iteration(access, time) for time in times])
+            would_race = any_of([self.by_other_iteration(access, time) for time in (written, read)])
             excuse = when(would_race, [store(self.log, as_int64(1), EXCUSED)])
             code += when(self.changes_value, races, excuse)
         time = tirx.Select(any_of(self.copied_from or []), as_int64(0), self.clock)
@@ -275,7 +277,7 @@ class _Instrumenter(Rewriter):
     def store_statement(self, stmt: Node) -> Code:
         value = stmt.value
         target = self.access(stmt.buffer, stmt.indices).root.buffer
-        to_scratch = not any(target.same_as(param) for param in self.func.params)
+        to_scratch = key(target) not in keys(self.func.params)
         if to_scratch and value.ty.is_scalar():
             # A cache stage may copy more than is used: the copy then counts as uninitialised too.
             if isinstance(value, tvm.ir.TensorLoad) and len(loads(stmt)) == 1:
@@ -291,11 +293,11 @@ class _Instrumenter(Rewriter):
 
     def on_divide(self, dividend: Node, divisor: Node, written_as: Node) -> Code:
         failure = self.report("division-by-zero", [divisor], indices=(self.index(written_as),))
-        traps = tirx.EQ(as_int64(divisor), as_int64(0))
+        traps = equals(divisor, 0)
         if can_overflow(divisor):
             lowest = tirx.EQ(dividend, tirx.min_value(dividend.ty.dtype))
-            traps = tirx.Or(traps, tirx.And(lowest, tirx.EQ(as_int64(divisor), as_int64(-1))))
-        return when(traps, [*failure, _stop()])
+            traps = tirx.Or(traps, tirx.And(lowest, equals(divisor, -1)))
+        return when(traps, [*failure, leave()])
 
     def on_allocate(self, buffer: Node) -> Code:
         if self.indices_only:
@@ -328,7 +330,7 @@ class _Instrumenter(Rewriter):
             self.open_loop = key(loop), self.statement_text
             before.append(store(self.counters, as_int64(0), 1))
         if self.open_loop:
-            failure = [*self.report("timeout", [], statement=self.open_loop[1]), _stop()]
+            failure = [*self.report("timeout", [], statement=self.open_loop[1]), leave()]
             each_iteration += [store(self.counters, self.open_iterations + 1, 1)]
             each_iteration += when(self.open_iterations > MAX_OPEN_ITERATIONS, failure)
         if isinstance(loop, tirx.For) and loop.kind in CONCURRENT_KINDS:
@@ -352,7 +354,3 @@ class _Instrumenter(Rewriter):
         if constant(loop.extent) is not None:
             return False
         return bool(self.depends.of(loop.extent) & set(self.storage))
-
-
-def _stop() -> Node:
-    return tirx.Return(tirx.const(0))

@@ -15,6 +15,7 @@ from tvm import tirx
 from mlckit.ir.findings import Finding, KernelError
 from mlckit.ir.nodes import (
     Node,
+    calls_in,
     constant,
     find,
     key,
@@ -32,6 +33,8 @@ from mlckit.ir.program import Module, with_main
 ATOMICS = frozenset(["cuda.atomic_add", "cuda.atomic_cas"])
 
 
+# The position of the pointer through which an instruction writes. For these copies it is 0.
+_ASYNC_COPIES = ("ptx.cp_async_ca", "ptx.cp_async_cg")
 _WRITTEN_POINTERS = {
     **dict.fromkeys([*ATOMICS, "ptx.st", "ptx.st_vec", "s_tir.cp_async_raw"], 0),
     "cuda.cta_reduce": 3,
@@ -49,21 +52,15 @@ _FAILED_CHECK = re.compile(r"Check failed: .*?( is false: | : )")
 _ADVICE = "Meet the conditions of one of those, or write the operation as a loop over elements."
 
 
-def _written_pointer(instruction: str) -> int | None:
-    """Return the position of the pointer through which a GPU instruction writes, if it has one."""
-    if instruction.startswith(("ptx.cp_async_ca", "ptx.cp_async_cg")):
-        return 0
-    return _WRITTEN_POINTERS.get(instruction)
-
-
 def written_through_pointers(root: Node) -> list[Node]:
     """Return the buffers that instructions and tile operations write under `root`."""
     buffers = [region.source for call in tile_operations(root) for region in call.dsts]
     named = pointer_variables(root)
-    for call in find(root, tvm.ir.Call):
-        if (position := _written_pointer(op_name(call))) is not None:
-            for pointer in list(call.args)[position : position + 1]:
-                buffers += _pointed_at(pointer, named)
+    for call in calls_in(root):
+        name = op_name(call)
+        position = 0 if name.startswith(_ASYNC_COPIES) else _WRITTEN_POINTERS.get(name)
+        if position is not None and position < len(call.args):
+            buffers += _pointed_at(call.args[position], named)
         buffers += [register.source for register in ptx_results(call)]
     return buffers
 
@@ -191,7 +188,7 @@ def _with_one_operation(module: Module, kept: Node) -> Module:
     """Return the module without any tile operation other than `kept`."""
 
     def replace(call: Node) -> Node:
-        return call if kept is not None and key(call) == key(kept) else tirx.Evaluate(0)
+        return call if call.same_as(kept) else tirx.Evaluate(0)
 
     func = module["main"]
     body = tvm_ffi.structural_map(func.body, (tirx.TilePrimitiveCall, replace))

@@ -14,7 +14,17 @@ from tvm import s_tir, tirx
 
 from mlckit.ir import nodes
 from mlckit.ir.kernels import is_tirx
-from mlckit.ir.nodes import Node, children, constant, find, key, launches_as_loops, loads, variables
+from mlckit.ir.nodes import (
+    Node,
+    children,
+    constant,
+    find,
+    key,
+    launches_as_loops,
+    loads,
+    stores_in,
+    variables,
+)
 from mlckit.ir.printer import Printer
 from mlckit.ir.program import Module
 from mlckit.ir.records import Axis, AxisKind, Block, Buffer, Loop, LoopKind, Nest, Row, Statement
@@ -46,7 +56,7 @@ def loop_id(loop: Node) -> str:
 
 
 def _is_copy(block: Node) -> bool:
-    stores = find(block, tirx.BufferStore)
+    stores = stores_in(block)
     return len(stores) == 1 and isinstance(stores[0].value, tvm.ir.TensorLoad)
 
 

@@ -5,6 +5,7 @@ statement, outermost first.
 """
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
@@ -46,6 +47,15 @@ def key(node: Node) -> int:
     return int(node.__chandle__())
 
 
+def keys(nodes: Iterable[Node]) -> set[int]:
+    return set(map(key, nodes))
+
+
+def is_among(node: Node, others: Iterable[Node]) -> bool:
+    """Return whether a node is structurally equal to any of the others."""
+    return any(tvm_ffi.structural_equal(node, other) for other in others)
+
+
 def constant(expr: Node) -> int | None:
     """Return the value of an integer literal, or None for any other expression."""
     return int(expr.value) if isinstance(expr, tirx.IntImm) else None
@@ -60,17 +70,51 @@ def find(root: Node, *kinds: type) -> list[Node]:
 
 def variables(root: Node) -> set[int]:
     """Return the keys of all variables and buffers that appear under `root`."""
-    return {key(var) for var in find(root, tirx.Var)}
+    return keys(find(root, tirx.Var))
 
 
-def loads(root: Node) -> list[Node]:
-    """Return every read of a buffer's element under `root`."""
-    return find(root, tvm.ir.TensorLoad)
+def buffers_in(root: Node) -> list[Node]:
+    """Return every mention of a buffer under `root`."""
+    return list(filter(tirx.is_buffer_var, find(root, tirx.Var)))
+
+
+def loads(root: Node, buffer: Node = None) -> list[Node]:
+    """Return every read of an element under `root`, or only the reads of one buffer."""
+    found = find(root, tvm.ir.TensorLoad)
+    return found if buffer is None else [load for load in found if load.source.same_as(buffer)]
+
+
+def stores_in(root: Node) -> list[Node]:
+    return find(root, tirx.BufferStore)
+
+
+def allocated_in(root: Node) -> list[Node]:
+    """Return the scratch buffers that blocks and statements allocate under `root`."""
+    in_blocks = [buffer for block in find(root, s_tir.SBlock) for buffer in block.alloc_buffers]
+    return in_blocks + [allocation.buffer for allocation in find(root, tirx.AllocBuffer)]
+
+
+def indices_in(root: Node) -> Iterator[tuple[Node, Node]]:
+    """Yield each index of each load and store under `root`, with the size of its axis."""
+    for load in loads(root):
+        yield from zip(load.indices, load.source.shape, strict=True)
+    for store in stores_in(root):
+        yield from zip(store.indices, store.buffer.shape, strict=True)
 
 
 def accumulates(store: Node) -> bool:
     """Return whether a store's value reads the buffer that it writes, as `C[i] += x` does."""
-    return any(load.source.same_as(store.buffer) for load in loads(store.value))
+    return bool(loads(store.value, store.buffer))
+
+
+def is_call(node: Node, *names: str) -> bool:
+    """Return whether a node is a call of one of the named functions."""
+    return isinstance(node, tvm.ir.Call) and op_name(node) in names
+
+
+def calls_in(root: Node, *names: str) -> list[Node]:
+    """Return every call under `root`, or only the calls of the named functions."""
+    return [call for call in find(root, tvm.ir.Call) if not names or op_name(call) in names]
 
 
 def op_name(call: Node) -> str:
@@ -96,11 +140,9 @@ def tile_operations(root: Node) -> list[Node]:
 
 def pointer_variables(root: Node) -> dict[int, Node]:
     """Return the address that each pointer variable is set to, by the variable's key."""
-    pairs = [(stmt.var, stmt.value) for stmt in find(root, tirx.Bind)]
-    pairs += [(stmt.buffer, stmt.value) for stmt in find(root, tirx.BufferStore)]
     return {
         key(var): value
-        for var, value in pairs
+        for var, value in assignments_in(root)
         if isinstance(value, tvm.ir.Call)
         if not isinstance(value.ty, tvm.ir.PrimType) or "cvta" in op_name(value)
     }
@@ -137,7 +179,18 @@ def walk(stmt: Node, path: Path = ()) -> Iterator[tuple[Node, Path]]:
         yield from walk(child, (*path, stmt))
 
 
-def loops_in(path: Path) -> list[Node]:
+def placed(body: Node, kind: type) -> list[tuple[Node, Path]]:
+    """Return the statements of one class in program order, each with its path."""
+    return [(stmt, path) for stmt, path in walk(body) if isinstance(stmt, kind)]
+
+
+def assignments_in(body: Node) -> list[tuple[Node, Node]]:
+    """Return the variable of each `Bind` and the buffer of each store, with the value given."""
+    pairs = [(stmt.var, stmt.value) for stmt in find(body, tirx.Bind)]
+    return pairs + [(stmt.buffer, stmt.value) for stmt in stores_in(body)]
+
+
+def loops_in(path: Iterable[Node]) -> list[Node]:
     return [stmt for stmt in path if isinstance(stmt, tirx.For)]
 
 
@@ -201,16 +254,16 @@ class Dependencies:
             assignments = (
                 pair for stmt, _ in walk(body) for pair in definitions(stmt) + views(stmt)
             )
-        self._direct: dict[int, set[int]] = {}
+        self._direct = defaultdict[int, set[int]](set)
         for target, value in assignments:
-            self._direct.setdefault(key(target), set()).update(variables(value))
+            self._direct[key(target)] |= variables(value)
 
     def of(self, expr: Node) -> set[int]:
         """Return the keys of the variables in `expr`, and of all that those depend on."""
         found = variables(expr)
         pending = list(found)
         while pending:
-            new = self._direct.get(pending.pop(), set()) - found
+            new = self._direct[pending.pop()] - found
             found |= new
             pending += new
         return found
@@ -237,7 +290,7 @@ def evaluate(expr: Node, values: Mapping[int, Any]) -> Any:
         return int(expr.value)
     if isinstance(expr, tirx.Var):
         return values[key(expr)]
-    if isinstance(expr, tvm.ir.Call) and op_name(expr) == "likely":
+    if is_call(expr, "likely"):
         return evaluate(expr.args[0], values)
     with np.errstate(divide="ignore"):
         return _NUMPY_FUNCTIONS[type(expr)](*(evaluate(part, values) for part in operands(expr)))

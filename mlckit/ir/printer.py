@@ -86,30 +86,28 @@ class Printer:
 
     def header(self, stmt: Node) -> str:
         """Return the first line of a statement."""
-        if isinstance(stmt, tirx.BufferStore):
-            return f"{self.element(stmt.buffer, stmt.indices)} = {self(stmt.value)}"
-        if isinstance(stmt, tirx.Bind):
-            return f"{self.define(stmt.var)} = {self(stmt.value)}"
-        if isinstance(stmt, tirx.IfThenElse):
-            return f"if {self(stmt.condition)}:"
-        if isinstance(stmt, tirx.While):
-            return f"while {self(stmt.condition)}:"
-        if isinstance(stmt, tirx.For):
-            return f"for {self(stmt.loop_var)} in range({self.join(range_of(stmt))}):"
-        if isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "tirx.device_entry":
-            return "T.device_entry()"
-        if isinstance(stmt, tirx.AttrStmt):
-            return f"with T.attr({str(stmt.attr_key)!r}, {self(stmt.value)}):"
-        if isinstance(stmt, tirx.Evaluate):
-            return self(stmt.value)
-        if isinstance(stmt, tirx.TilePrimitiveCall):
-            return self.tile_operation(stmt)
+        match stmt:
+            case tirx.BufferStore():
+                return f"{self.element(stmt.buffer, stmt.indices)} = {self(stmt.value)}"
+            case tirx.Bind():
+                return f"{self.define(stmt.var)} = {self(stmt.value)}"
+            case tirx.IfThenElse():
+                return f"if {self(stmt.condition)}:"
+            case tirx.While():
+                return f"while {self(stmt.condition)}:"
+            case tirx.For():
+                return f"for {self(stmt.loop_var)} in range({self.join(range_of(stmt))}):"
+            case tirx.AttrStmt(attr_key="tirx.device_entry"):
+                return "T.device_entry()"
+            case tirx.AttrStmt():
+                return f"with T.attr({str(stmt.attr_key)!r}, {self(stmt.value)}):"
+            case tirx.Evaluate():
+                return self(stmt.value)
+            case tirx.TilePrimitiveCall():
+                scope = "" if stmt.scope.name == "thread" else f"{stmt.scope.name}."
+                shown = (arg for arg in stmt.args if isinstance(arg, tvm.ir.Expr))
+                return f"Tx.{scope}{str(stmt.op.name).rpartition('.')[2]}({self.join(shown)})"
         return str(stmt.script()).splitlines()[-1].strip()
-
-    def tile_operation(self, call: Node) -> str:
-        scope = "" if call.scope.name == "thread" else f"{call.scope.name}."
-        shown = (arg for arg in call.args if isinstance(arg, tvm.ir.Expr))
-        return f"Tx.{scope}{str(call.op.name).rpartition('.')[2]}({self.join(shown)})"
 
     def callee(self, call: Node) -> str:
         """Return the name of what a call calls, as it is written in TVMScript."""

@@ -14,7 +14,7 @@ import tvm_ffi
 from tvm import relax, s_tir, te, tirx
 from tvm_ffi.serialization import from_json_graph_str
 
-from mlckit.ir.nodes import Node, find, key, op_name
+from mlckit.ir.nodes import Node, calls_in, find, key, op_name
 
 Program = Any  # a PrimFunc, an IRModule, a Schedule, or a list of TE tensors
 Module = Any  # tvm.IRModule
@@ -120,7 +120,11 @@ def with_main(module: Module, func: Node) -> Module:
 
 def function_bodies(module: Module) -> list[Node]:
     """Return the body of each TensorIR function in a module."""
-    return [module[name].body for name in function_names(module)]
+    return [func.body for func in _functions(module)]
+
+
+def _functions(module: Module) -> list[Node]:
+    return [module[name] for name in function_names(module)]
 
 
 def save(module: Module) -> str:
@@ -162,9 +166,8 @@ def outside_calls(module: Module, graphs_only: bool = False) -> set[str]:
     names -= set(function_names(module))
     if graphs_only:
         return names
-    names |= {op_name(call) for call in find(graphs, tvm.ir.Call)} & {"call_py_func", "print"}
-    for func in (module[name] for name in function_names(module)):
-        names |= {_callee(call) for call in find(func, tvm.ir.Call) if _calls_outside(module, call)}
+    names |= {op_name(call) for call in calls_in(graphs)} & {"call_py_func", "print"}
+    names |= {_callee(c) for c in calls_in(_functions(module)) if _calls_outside(module, c)}
     return names | imports_code(module)
 
 
@@ -172,7 +175,7 @@ def opaque_calls(module: Module) -> set[str]:
     """Return the names of the calls in TensorIR functions whose effect on memory is unknown."""
     bodies = function_bodies(module)
     aliased = {key(declaration.data) for declaration in find(bodies, tirx.DeclBuffer)}
-    calls = [call for call in find(bodies, tvm.ir.Call) if key(call) not in aliased]
+    calls = [call for call in calls_in(bodies) if key(call) not in aliased]
     has_own_code = bool(imports_code(module))
     opaque = [c for c in calls if not is_pure(c, has_own_code) and op_name(c) not in _STATEMENTS]
     leaving = [
@@ -183,7 +186,7 @@ def opaque_calls(module: Module) -> set[str]:
 
 def calls_unknown_code(module: Module) -> bool:
     """Return whether a TensorIR function calls code that may crash, or may not exist."""
-    calls = find(function_bodies(module), tvm.ir.Call)
+    calls = calls_in(function_bodies(module))
     return bool(opaque_calls(module)) or any("extern" in op_name(call) for call in calls)
 
 
@@ -203,13 +206,13 @@ def is_pure(call: Node, has_own_code: bool) -> bool:
 
 def imports_code(module: Module) -> set[str]:
     """Return the attributes and annotations by which a module brings in C or LLVM code."""
-    keys = list(map(str, module.attrs.keys()))
-    for func in (module[name] for name in function_names(module)):
-        keys += map(str, func.attrs.keys())
-        keys += (str(attr.attr_key) for attr in find(func, tirx.AttrStmt))
-        for node in find(func, tirx.For, s_tir.SBlock):
-            keys += map(str, node.annotations)
-    return set(filter(_IMPORTS_CODE.search, keys))
+    funcs = _functions(module)
+    names = [attr.attr_key for attr in find(funcs, tirx.AttrStmt)]
+    for owner in (module, *funcs):
+        names += owner.attrs.keys()
+    for node in find(funcs, tirx.For, s_tir.SBlock):
+        names += node.annotations
+    return set(filter(_IMPORTS_CODE.search, map(str, names)))
 
 
 def _calls_outside(module: Module, call: Node) -> bool:

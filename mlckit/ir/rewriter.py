@@ -19,7 +19,9 @@ from mlckit.ir.nodes import (
     children,
     constant,
     find,
+    is_call,
     key,
+    keys,
     loads,
     op_name,
     thread_of,
@@ -78,6 +80,20 @@ def as_int64(value: Node) -> Node:
     return tirx.const(value, "int64") if isinstance(value, int) else value.astype("int64")
 
 
+def equals(value: Node, number: int) -> Node:
+    """Return the condition that an integer of any type has this value."""
+    return tirx.EQ(as_int64(value), as_int64(number))
+
+
+def leave(status: int = 0) -> Node:
+    """Return a statement that ends the function."""
+    return tirx.Return(tirx.const(status))
+
+
+def serial_loop(var: Node, start: Node, extent: Node, body: Code, step: Node = None) -> Node:
+    return tirx.For(var, start, extent, tirx.ForKind.SERIAL, sequence(body), step=step)
+
+
 def can_overflow(divisor: Node) -> bool:
     """Return whether a divisor is signed, so that dividing the lowest integer by -1 traps."""
     return str(divisor.ty.dtype).startswith("int")
@@ -122,7 +138,7 @@ class Rewriter:
         self.statement_text = ""
         self.print = Printer()
         self.storage = {key(param): param for param in self.func.params}
-        self.sizes = set(map(key, size_variables(self.func)))
+        self.sizes = keys(size_variables(self.func))
         self._views: dict[int, Node] = {}
 
     def on_read(self, access: Access) -> Code:
@@ -169,33 +185,32 @@ class Rewriter:
         if isinstance(stmt, tirx.DeclBuffer):
             return self._alias(stmt)
         self.statement_text = self.print.header(stmt)
-        if isinstance(stmt, tirx.BufferStore):
-            return self.store_statement(stmt)
-        if isinstance(stmt, tirx.For | tirx.While):
-            return self._loop(stmt)
-        if isinstance(stmt, tirx.Bind):
-            return [*self.watch(stmt.value), tirx.Bind(stmt.var, self.value(stmt.value))]
-        if isinstance(stmt, tirx.IfThenElse):
-            test = self.watch(stmt.condition)
-            return test + when(self.value(stmt.condition), *map(self.statement, children(stmt)))
-        if isinstance(stmt, tirx.AssertStmt):
-            return self.watch(stmt.condition)  # the real run enforces it
-        if isinstance(stmt, tirx.Return):
-            return [*self.watch(stmt.value), tirx.Return(tirx.const(0))]
-        if isinstance(stmt, tirx.Evaluate):
-            name = op_name(stmt.value) if isinstance(stmt.value, tvm.ir.Call) else ""
-            if name in ("break_loop", "continue_loop"):
-                return [stmt]
-            return [] if name in ("assume", "tvm_storage_sync") else self.watch(stmt.value)
+        match stmt:
+            case tirx.BufferStore():
+                return self.store_statement(stmt)
+            case tirx.For() | tirx.While():
+                return self._loop(stmt)
+            case tirx.Bind(value=value):
+                return [*self.watch(value), tirx.Bind(stmt.var, self.value(value))]
+            case tirx.IfThenElse(condition=test):
+                return self.watch(test) + when(
+                    self.value(test), *map(self.statement, children(stmt))
+                )
+            case tirx.AssertStmt():
+                return self.watch(stmt.condition)  # the real run enforces it
+            case tirx.Return():
+                return [*self.watch(stmt.value), leave()]
+            case tirx.Evaluate(value=value):
+                if is_call(value, "break_loop", "continue_loop"):
+                    return [stmt]
+                return [] if is_call(value, "assume", "tvm_storage_sync") else self.watch(value)
         raise Unsupported(f"a {type(stmt).__name__} statement")
 
     def store_statement(self, stmt: Node) -> Code:
         code = self.watch(stmt.value) + self._each_lane(stmt.buffer, stmt.indices, self.on_write)
-        return [*code, self.assignment(stmt)]
-
-    def assignment(self, stmt: Node) -> Node:
         target = self.access(stmt.buffer, stmt.indices).root
-        return store(self.storage[key(target.buffer)], self.value(stmt.value), *target.indices)
+        memory = self.storage[key(target.buffer)]
+        return [*code, store(memory, self.value(stmt.value), *target.indices)]
 
     def watch(self, expr: Node) -> Code:
         """Return the hooks' code for each read and division in `expr`, in evaluation order."""
@@ -226,7 +241,7 @@ class Rewriter:
         and `or`. It does so for T.Select too, unless a side loads something and the expression is
         not in a vectorized loop.
         """
-        if isinstance(expr, tvm.ir.Call) and op_name(expr) == "if_then_else":
+        if is_call(expr, "if_then_else"):
             return list(expr.args)
         if self.on_gpu and isinstance(expr, tirx.And | tirx.Or) and expr.ty.is_scalar():
             if isinstance(expr, tirx.And):  # in CUDA these stop early, as in C
@@ -255,7 +270,7 @@ class Rewriter:
         return tvm_ffi.structural_map(expr, (tvm.ir.TensorLoad, redirect))
 
     def access(self, buffer: Node, indices: Node) -> Access:
-        return self._resolve(buffer, [self.value(index) for index in indices], list(indices))
+        return self._resolve(buffer, list(map(self.value, indices)), list(indices))
 
     def _resolve(self, buffer: Node, indices: list[Node], written_as: list[Node]) -> Access:
         """Follow an access through any views to the buffer that owns the memory."""
@@ -279,14 +294,15 @@ class Rewriter:
         lane = tirx.Var("lane", last.base.ty)
         body = hook(self.access(buffer, [*leading, last.base + lane * last.stride]))
         lanes = last.lanes.astype(lane.ty.dtype)
-        return [*code, tirx.For(lane, lanes * 0, lanes, tirx.ForKind.SERIAL, sequence(body))]
+        return [*code, serial_loop(lane, lanes * 0, lanes, body)]
 
     def _loop(self, loop: Node) -> Code:
         if isinstance(loop, tirx.While):
             before, body = self.on_loop(loop)
             body += self.watch(loop.condition)
             body += when(tirx.Not(self.value(loop.condition)), [tirx.Evaluate(tirx.break_loop())])
-            return [*before, tirx.While(_always(), sequence(body + self.statement(loop.body)))]
+            always = tirx.likely(tirx.const(True))  # TVM refuses a constant as a loop's condition
+            return [*before, tirx.While(always, sequence(body + self.statement(loop.body)))]
         code = self.watch(loop.min) + self.watch(loop.extent)
         self.loops.append(loop)
         before, body = self.on_loop(loop)
@@ -294,8 +310,7 @@ class Rewriter:
         self.loops.pop()
         start = self.value(loop.min)
         extent = self.value(loop.extent)
-        serial = tirx.ForKind.SERIAL
-        rewritten = tirx.For(loop.loop_var, start, extent, serial, sequence(body), step=loop.step)
+        rewritten = serial_loop(loop.loop_var, start, extent, body, loop.step)
         return [*code, *before, *when(self._repeats_for_other_threads(loop), [], [rewritten])]
 
     def _repeats_for_other_threads(self, loop: Node) -> Node:
@@ -336,7 +351,7 @@ class Rewriter:
         return self.on_allocate(buffer)
 
     def _require_known_shape(self, buffer: Node) -> None:
-        if not nodes.variables(list(buffer.shape)) <= self.sizes:
+        if not nodes.variables(buffer.shape) <= self.sizes:
             raise Unsupported(f"buffer {buffer.name}, whose shape is only known while it runs")
 
     def _match(self, view: Node) -> None:
@@ -355,7 +370,7 @@ class Rewriter:
         """Record a second shape for the same memory, as in `T.decl_buffer(shape, data=A.data)`."""
         alias = declaration.buffer
         data = declaration.data
-        whole = isinstance(data, tvm.ir.Call) and op_name(data) == "buffer_data"
+        whole = is_call(data, "buffer_data")
         source = data.args[0] if whole else alias
         if not whole or source.dtype != alias.dtype or source.strides or alias.strides:
             raise Unsupported(f"buffer {alias.name}, which reinterprets other memory")
@@ -373,10 +388,6 @@ class Rewriter:
 
         self._views[key(alias)] = locate
         return []
-
-
-def _always() -> Node:
-    return tirx.likely(tirx.const(True))  # TVM refuses a constant as a loop's condition
 
 
 def _lanes(value: Node) -> list[Node]:

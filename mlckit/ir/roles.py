@@ -4,18 +4,17 @@ The rest of the kit knows one order: the inputs that stay unchanged, then those 
 place, then the outputs. `Roles.arrange` puts a function's parameters in that order.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import pairwise
 
-import tvm
 from tvm import s_tir, tirx
 
 from mlckit.ir import nodes
 from mlckit.ir.kernels import ATOMICS, written_through_pointers
-from mlckit.ir.nodes import Node, find, key, loads, op_name
+from mlckit.ir.nodes import Node, buffers_in, calls_in, key, keys, loads, stores_in
 from mlckit.ir.program import Module, is_model, with_main
 from mlckit.ir.records import count_inputs
 from mlckit.ir.signature import parameters
@@ -131,7 +130,7 @@ def roles_to_draw(module: Module) -> Roles:
     if not (roles.updated and buffers and min(roles.updated) > max(buffers)):
         return roles
     func = module["main"]
-    sums = set(map(key, _summed_into(func.body)))
+    sums = keys(_summed_into(func.body))
     if all(key(func.params[position]) in sums for position in roles.updated):
         return Roles.of(len(params), roles.unchanged)
     return roles
@@ -141,26 +140,26 @@ def first_uses(module: Module) -> list[FirstUse]:
     """Return how `main` uses each of its parameters, judging by the order of its statements."""
     func = module["main"]
     owners = {key(param): position for position, param in enumerate(func.params)}
-    stored: dict[int, list[Node]] = {}  # by position, the statements that have written so far
+    stored = defaultdict[int, list[Node]](list)  # by position, the statements that have written
     reads: dict[int, FirstUse] = {}
     for stmt, path in nodes.walk(func.body):
         excluded = _in_other_branches((*path, stmt))
         for view, source in nodes.views(stmt):
-            for buffer in _buffers_in(source)[:1]:
+            for buffer in buffers_in(source)[:1]:
                 if key(buffer) in owners:
                     owners[key(view)] = owners[key(buffer)]
         written = _written_by(stmt)
         for buffer in _read_by(stmt, written):
             if (position := owners.get(key(buffer))) is None:
                 continue
-            earlier = [each for each in stored.get(position, ()) if key(each) not in excluded]
+            earlier = [each for each in stored[position] if key(each) not in excluded]
             if not earlier:
                 reads[position] = FirstUse.READ_FIRST
             elif not _reads_back(stmt, buffer, earlier):
                 reads.setdefault(position, FirstUse.WRITTEN_FIRST)
         for buffer in written:
             if key(buffer) in owners:
-                stored.setdefault(owners[key(buffer)], []).append(stmt)
+                stored[owners[key(buffer)]].append(stmt)
 
     accesses = []
     for position, param in enumerate(parameters(module)):
@@ -189,10 +188,6 @@ def _in_other_branches(path: nodes.Path) -> set[int]:
     }
 
 
-def _buffers_in(root: Node) -> list[Node]:
-    return [var for var in find(root, tirx.Var) if tirx.is_buffer_var(var)]
-
-
 def _written_by(stmt: Node) -> list[Node]:
     if nodes.children(stmt):
         return []
@@ -210,9 +205,9 @@ def _read_by(stmt: Node, written: list[Node]) -> Iterator[Node]:
     elif nodes.children(stmt):
         own = [getattr(stmt, field, None) for field in ("condition", "min", "extent", "value")]
     targets = Counter(map(key, written))
-    if _has_an_atomic(own):
+    if calls_in(own, *ATOMICS):
         targets.clear()  # an atomic reads its target
-    for buffer in _buffers_in(own):
+    for buffer in buffers_in(own):
         targets[key(buffer)] -= 1
         if targets[key(buffer)] < 0:
             yield buffer
@@ -222,7 +217,7 @@ def _reads_back(stmt: Node, buffer: Node, earlier: list[Node]) -> bool:
     """Return whether a statement reads a buffer, and only at the indices of earlier stores."""
     stores = [store for store in earlier if isinstance(store, tirx.BufferStore)]
     places = {str(store.indices) for store in stores}
-    own = [load for load in loads(stmt) if load.source.same_as(buffer)]
+    own = loads(stmt, buffer)
     return bool(own) and all(str(load.indices) in places for load in own)
 
 
@@ -230,16 +225,12 @@ def _summed_into(body: Node) -> Iterator[Node]:
     """Yield the buffers whose elements accumulate many terms, along a loop or from atomics."""
     depends = nodes.Dependencies(body)
     for stmt, path in nodes.walk(body):
-        if not nodes.children(stmt) and _has_an_atomic(stmt):
+        if not nodes.children(stmt) and calls_in(stmt, *ATOMICS):
             yield from written_through_pointers(stmt)
         if isinstance(stmt, tirx.BufferStore):
             loops = {key(loop.loop_var) for loop in nodes.loops_in(path)}
-            if nodes.accumulates(stmt) and loops - depends.of(list(stmt.indices)):
+            if nodes.accumulates(stmt) and loops - depends.of(stmt.indices):
                 yield stmt.buffer
-
-
-def _has_an_atomic(root: Node) -> bool:
-    return any(op_name(call) in ATOMICS for call in find(root, tvm.ir.Call))
 
 
 def _scattered_into(module: Module) -> list[int]:
@@ -254,6 +245,5 @@ def _scattered_into(module: Module) -> list[int]:
     if not any(param.written for param in leading):
         return []
     flow = data_flow(func)
-    stores = [s for s in find(func.body, tirx.BufferStore) if flow(list(s.indices))]
-    targets = {key(store.buffer) for store in stores}
+    targets = {key(store.buffer) for store in stores_in(func.body) if flow(store.indices)}
     return [n for n, var in enumerate(func.params) if key(var) in targets and params[n] in leading]

@@ -19,11 +19,15 @@ from mlckit.ir import program as programs
 from mlckit.ir.kernels import written_through_pointers
 from mlckit.ir.nodes import (
     Node,
+    buffers_in,
+    calls_in,
     constant,
     find,
     key,
+    keys,
     loads,
     op_name,
+    stores_in,
     substitute,
     variables,
     views,
@@ -36,6 +40,7 @@ from mlckit.text import numbered
 
 SMALLEST_SAMPLE = 5  # the smallest value that a symbolic size gets in a test
 
+Values = dict[int, tuple[Node, Node]]  # a variable and its value, by the variable's key
 
 _COARSEST_FIRST = ("bfloat16", "float16", "float32")
 _COUNTS_BITS = re.compile("reinterpret|ptx|as_uint|as_float")
@@ -64,6 +69,11 @@ def parameters(module: Module, name: str = "main") -> tuple[Param, ...]:
     return tuple(params)
 
 
+def buffer_params(func: Node) -> list[Node]:
+    """Return the parameters of a TensorIR function that are buffers, and not numbers."""
+    return list(filter(tirx.is_buffer_var, func.params))
+
+
 def scalar_flags(module: Module) -> list[bool]:
     """Return, for each parameter of `main`, whether it is a number and not a buffer."""
     return [not tirx.is_buffer_var(param) for param in module["main"].params]
@@ -82,26 +92,26 @@ def written_buffers(func: Node, within: Node = None) -> set[int]:
     With `within`, only that statement is considered.
     """
     part = func.body if within is None else within
-    written = {key(store.buffer) for store in find(part, tirx.BufferStore)}
+    written = {key(store.buffer) for store in stores_in(part)}
     written |= {key(region.source) for block in find(part, s_tir.SBlock) for region in block.writes}
-    written |= set(map(key, written_through_pointers(part)))
+    written |= keys(written_through_pointers(part))
     for stmt, _ in reversed(list(walk(func.body))):
         for view, source in views(stmt):
             if key(view) in written:
-                written |= {key(v) for v in find(source, tirx.Var) if tirx.is_buffer_var(v)}
-    if within is None and not written & {key(param) for param in func.params}:
+                written |= keys(buffers_in(source))
+    if within is None and not written & keys(func.params):
         # All the work is done by calls that take pointers. Outputs come last, by convention.
         read = {key(load.source) for load in loads(func.body)}
-        written |= {key(param) for param in list(func.params)[-1:]} - read
+        written |= keys(list(func.params)[-1:]) - read
     return written
 
 
-def symbol_values(func: Node, leading: Sequence[Array]) -> dict[int, tuple[Node, Node]]:
+def symbol_values(func: Node, leading: Sequence[Array]) -> Values:
     """Return the symbolic sizes and scalars that the leading arguments fix.
 
     The result maps each variable's key to the variable and its value.
     """
-    values: dict[int, tuple[Node, Node]] = {}
+    values: Values = {}
     formulas = []
     for param, array in zip(func.params, leading, strict=False):
         if tirx.is_buffer_var(param):
@@ -127,22 +137,22 @@ def specialize(module: Module, leading: Sequence[Array]) -> Module:
     func = module["main"]
     values = symbol_values(func, leading)
     # te.extern leaves each buffer's offset open. Our arrays start at their first element.
-    for offset in (p.elem_offset for p in func.params if tirx.is_buffer_var(p)):
+    for offset in (p.elem_offset for p in buffer_params(func)):
         if isinstance(offset, tirx.Var):
             values[key(offset)] = offset, tirx.const(0, offset.ty.dtype)
     try:
         return _with_values(module, values)
     except (tvm.error.InternalError, ValueError):  # such as a guarded division by a scalar of 0
-        scalars = set(map(key, func.params)) - variables(_symbolic_shapes(module))
+        scalars = keys(func.params) - variables(_symbolic_shapes(module))
         return _with_values(module, {k: pair for k, pair in values.items() if k not in scalars})
 
 
-def _with_values(module: Module, values: dict[int, tuple[Node, Node]]) -> Module:
+def _with_values(module: Module, values: Values) -> Module:
     if not values:
         return module
     func = module["main"]
     # TVM can fix only parameters, and then drops them. So add the sizes, and put the scalars back.
-    listed = set(map(key, func.params))
+    listed = keys(func.params)
     sizes = [var for var, _ in values.values() if key(var) not in listed]
     widened = tirx.PrimFunc([*func.params, *sizes], func.body, func.ret_type, func.attrs)
     special = widened.specialize(dict(values.values()))
@@ -152,9 +162,7 @@ def _with_values(module: Module, values: dict[int, tuple[Node, Node]]) -> Module
     return programs.with_main(module, fixed)
 
 
-def _solve(
-    formula: Node, size: int, known: dict[int, tuple[Node, Node]]
-) -> dict[int, tuple[Node, Node]]:
+def _solve(formula: Node, size: int, known: Values) -> Values:
     """Solve a size such as `p + n` for its one unknown symbol.
 
     The result is empty if that fails.
@@ -185,7 +193,7 @@ def tensor_shape(kind: Node) -> Shape:
     """Return a Relax tensor's shape. An unknown size is "?", and an unknown rank is ("...",)."""
     sizes = getattr(kind.shape, "values", None)
     if sizes is None:
-        return ("?",) * max(kind.ndim, 0) if kind.ndim >= 0 else ("...",)
+        return ("?",) * kind.ndim if kind.ndim >= 0 else ("...",)
     return tuple(
         re.sub(r"T\.int64\((\d+)\)", r"\1", str(size)) if constant(size) is None else int(size)
         for size in sizes
@@ -200,10 +208,10 @@ def _model_parameters(func: Node) -> tuple[Param, ...]:
             raise TypeError(f"Parameter {var.name} has no shape. Declare it with R.Tensor.")
         params.append(Param(str(var.name), tensor_shape(var.ty), str(var.ty.dtype)))
     results = list(tensors_in(func.ret_ty))
-    for number, kind in enumerate(results):
+    for name, kind in zip(numbered("result", len(results)), results, strict=True):
         known = isinstance(kind, relax.TensorType)
         layout = (tensor_shape(kind), str(kind.dtype)) if known else (("...",), "")
-        params.append(Param(numbered("result", len(results))[number], *layout, written=True))
+        params.append(Param(name, *layout, written=True))
     return tuple(params)
 
 
@@ -271,10 +279,10 @@ def in_float64(module: Module, dtypes: set[str]) -> Module | None:
     module = module.clone()
     for var, func in module.functions_items():
         module[var] = func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, _decoded)))
-    calls = find([func.body for func in module.functions.values()], tvm.ir.Call)
-    if outside_calls(module) or any(_COUNTS_BITS.search(op_name(call)) for call in calls):
+    bodies = [func.body for func in module.functions.values()]
+    if outside_calls(module) or any(map(_COUNTS_BITS.search, map(op_name, calls_in(bodies)))):
         return None
-    views = find([func.body for func in module.functions.values()], tirx.DeclBuffer)
+    views = find(bodies, tirx.DeclBuffer)
     if any(str(view.data.ty.element_type.dtype) != str(view.buffer.dtype) for view in views):
         return None
     first = min((n for n, name in enumerate(_COARSEST_FIRST) if name in dtypes), default=2)

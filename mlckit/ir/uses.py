@@ -17,9 +17,21 @@ from tvm import relax, s_tir, tirx
 from mlckit.ir import nodes
 from mlckit.ir.cost import read_cost, tile_sizes
 from mlckit.ir.kernels import ATOMICS, written_through_pointers
-from mlckit.ir.nodes import DIVISIONS, Node, find, key, loads, op_name, operands
-from mlckit.ir.program import Module, callee_of, function_names, is_model, isolate, outside_calls
-from mlckit.ir.signature import SMALLEST_SAMPLE, parameters
+from mlckit.ir.nodes import (
+    DIVISIONS,
+    Node,
+    buffers_in,
+    calls_in,
+    find,
+    indices_in,
+    is_among,
+    key,
+    loads,
+    op_name,
+    operands,
+)
+from mlckit.ir.program import Module, callee_of, function_bodies, is_model, isolate, outside_calls
+from mlckit.ir.signature import SMALLEST_SAMPLE, buffer_params, parameters
 
 _SHIFTS = (tirx.LShift, tirx.RShift)
 _BITWISE = (tirx.BitwiseAnd, tirx.BitwiseOr, tirx.BitwiseXor, tirx.BitwiseNot)
@@ -62,15 +74,15 @@ class Uses:
 
 def read_uses(module: Module, sizes: dict[int, int]) -> Uses:
     """Analyse a function or a legalized model. `sizes` has the symbolic sizes' values, by key."""
-    bodies = [module[name].body for name in function_names(module)]
-    takes_exp = any(op_name(call) in _EXPONENTIALS for call in find(bodies, tvm.ir.Call))
+    bodies = function_bodies(module)
+    takes_exp = bool(calls_in(bodies, *_EXPONENTIALS))
     selects = any(map(_selects, bodies))
     tiles = tuple(tile_sizes(module, symbolic_only=False)) if selects else ()
     kinds = {"max": tirx.Max, "min": tirx.Min}
     extremes = tuple(name for name, kind in kinds.items() if loads(find(bodies, kind)))
-    if not any("int" in param.dtype for param in parameters(module)):
-        return Uses((Use(),) * len(module["main"].params), takes_exp, selects, tiles, extremes)
-    inputs = _in_model(module) if is_model(module) else _in_function(module, sizes)
+    inputs = [Use()] * len(module["main"].params)
+    if any("int" in param.dtype for param in parameters(module)):
+        inputs = _in_model(module) if is_model(module) else _in_function(module, sizes)
     return Uses(tuple(inputs), takes_exp, selects, tiles, extremes)
 
 
@@ -94,44 +106,41 @@ def has_data_dependent_accesses(module: Module) -> bool:
     body = func.body
     if len(module.functions) > 1:
         return True
-    steering = [list(access.indices) for access in find(body, tvm.ir.TensorLoad, tirx.BufferStore)]
-    steering += [division.b for division in find(body, *DIVISIONS) if "int" in str(division.ty)]
+    steering = [access.indices for access in find(body, tvm.ir.TensorLoad, tirx.BufferStore)]
+    steering += [division.b for division in _on_integers(body, *DIVISIONS)]
     steering += [stmt.condition for stmt in find(body, tirx.IfThenElse, tirx.While)]
     steering += [[loop.min, loop.extent, loop.step] for loop in find(body, tirx.For)]
     for realize in find(body, s_tir.SBlockRealize):
         regions = [view.source.region for view in realize.block.match_buffers]
         steering += [realize.predicate, realize.iter_values, *regions]
     steering += [test for test, *sides in _choices(body) if _does_more(sides, than=test)]
-    steering += [_addressing(call) for call in find(body, tvm.ir.Call)]
+    steering += map(_addressing, calls_in(body))
 
     assignments = list(_assignments(body))
     # A store to a view is also a store to the buffer under it.
     for stmt, _ in nodes.walk(body):
         for view, source in nodes.views(stmt):
-            assignments += [
-                (var, view) for var in find(source, tirx.Var) if tirx.is_buffer_var(var)
-            ]
+            assignments += [(buffer, view) for buffer in buffers_in(source)]
     sources = data_flow(func, assignments)(steering)
     params = parameters(module)
     return any(not params[n].scalar or "float" in params[n].dtype for n in sources)
 
 
-def _choices(body: Node) -> Iterator[list[Node]]:
-    """Yield each expression that may skip an operand, as its condition and those operands."""
-    for node in find(body, tvm.ir.Call, tirx.Select, tirx.And, tirx.Or):
-        if not isinstance(node, tvm.ir.Call):
-            yield operands(node)
-        elif op_name(node) == "if_then_else":
-            yield list(node.args)
+def _choices(body: Node) -> list[list[Node]]:
+    """Return each expression that may skip an operand, as its condition and those operands."""
+    choices = map(operands, find(body, tirx.Select, tirx.And, tirx.Or))
+    return [*choices, *(call.args for call in calls_in(body, "if_then_else"))]
+
+
+def _on_integers(root: Node, *kinds: type) -> list[Node]:
+    """Return the operations of these classes under `root` whose results are integers."""
+    return [op for op in find(root, *kinds) if "int" in str(op.ty)]
 
 
 def _does_more(sides: list[Node], than: Node) -> bool:
     """Return whether the sides divide integers, or load an element that the condition does not."""
-    divides = any("int" in str(division.ty) for division in find(sides, *DIVISIONS))
     seen = loads(than)
-    return divides or not all(
-        any(tvm_ffi.structural_equal(load, other) for other in seen) for load in loads(sides)
-    )
+    return bool(_on_integers(sides, *DIVISIONS)) or not all(is_among(e, seen) for e in loads(sides))
 
 
 def _addressing(call: Node) -> list[Node]:
@@ -148,7 +157,7 @@ def _selects(body: Node) -> bool:
     """Return whether a function compares two values from memory, as a maximum or a sort does."""
     kinds = (tirx.Max, tirx.Min, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
     compares = any(loads(op.a) and loads(op.b) for op in find(body, *kinds))
-    calls = (str(call) for call in find(body, tvm.ir.Call) if "reduce" in op_name(call))
+    calls = (str(call) for call in calls_in(body) if "reduce" in op_name(call))
     return compares or any("max" in text or "min" in text for text in calls)
 
 
@@ -198,22 +207,21 @@ def _in_function(module: Module, sizes: dict[int, int]) -> list[Use]:
     flow = data_flow(func)
     copies = data_flow(func, [(target, _copied(value)) for target, value in _assignments(body)])
 
-    splits = [op for op in find(body, *DIVISIONS, *_SHIFTS) if "int" in str(op.ty)]
+    splits = _on_integers(body, *DIVISIONS, *_SHIFTS)
     bits = [op.a for op in splits] + [x for op in find(body, *_BITWISE) for x in operands(op)]
-    calls = find(body, tvm.ir.Call)
-    bits += [call.args[0] for call in calls if op_name(call) in ("popcount", "clz", "reinterpret")]
+    bits += [call.args[0] for call in calls_in(body, "popcount", "clz", "reinterpret")]
     lengths = [loop.extent for loop in find(body, tirx.For)]
     lengths += [loop.condition for loop in find(body, tirx.While)]
-    powers = [call.args[-1] for call in calls if op_name(call) in ("pow", *_EXPONENTIALS)]
+    powers = [call.args[-1] for call in calls_in(body, "pow", *_EXPONENTIALS)]
 
     counts = flow(lengths)
     as_bits = copies(list(map(_copied, bits)))
     steers = counts | flow([*powers, *(op.b for op in splits)])
     if outside_calls(module) or len(module.functions) > 1:  # a callee may do anything
-        steers = flow(list(func.params))
-    multiplied = flow([op for op in find(body, tirx.Mul) if "int" in str(op.ty)])
+        steers = flow(func.params)
+    multiplied = flow(_on_integers(body, tirx.Mul))
     as_float = flow([cast for cast in find(body, tirx.Cast) if "float" in str(cast.ty)])
-    ranges = index_ranges(func, flow, sizes, counts, as_bits)
+    ranges = _index_ranges(func, flow, sizes, counts, as_bits)
     return [
         Use(ranges.get(n), n in steers, n in as_bits, n in multiplied, n in as_float)
         for n in range(len(func.params))
@@ -225,7 +233,7 @@ def _in_model(model: Module) -> list[Use]:
     main = model["main"]
     flow = data_flow(main)
     found: list[list[Use]] = [[] for _ in main.params]
-    for call in find(main.body, tvm.ir.Call):
+    for call in calls_in(main.body):
         if name := callee_of(call, model):
             pairs = zip(call.args[1].fields, _in_function(isolate(model, name), {}), strict=False)
         else:
@@ -250,7 +258,7 @@ def _all_of(uses: Sequence[Use]) -> Use:
     )
 
 
-def index_ranges(
+def _index_ranges(
     func: Node,
     sources: Callable[[Node], set[int]],
     sizes: dict[int, int],
@@ -264,7 +272,9 @@ def index_ranges(
     bisection.
     """
     dtypes = {n: _dtype(p) for n, p in enumerate(func.params) if "int" in _dtype(p)}
-    indices = [pair for pair in _indices(func.body) if sources(pair[0]) & dtypes.keys()]
+    # A vector of indices is tested at its first lane.
+    firsts = ((getattr(index, "base", index), size) for index, size in indices_in(func.body))
+    indices = [(index, size) for index, size in firsts if sources(index) & dtypes.keys()]
     if not indices:
         return {}
 
@@ -306,23 +316,14 @@ def _dtype(param: Node) -> str:
     return str(param.dtype if tirx.is_buffer_var(param) else param.ty)
 
 
-def _indices(body: Node) -> Iterator[tuple[Node, Node]]:
-    """Yield every index expression, with the size of its axis."""
-    accesses = [(load.source, load.indices) for load in loads(body)]
-    accesses += [(store.buffer, store.indices) for store in find(body, tirx.BufferStore)]
-    for buffer, indices in accesses:
-        for index, size in zip(indices, buffer.shape, strict=True):
-            yield (index.base if isinstance(index, tirx.Ramp) else index), size
-
-
 class _Bounds:
     """Interval analysis of integer expressions, given the ranges of some parameters."""
 
     def __init__(self, func: Node, ranges: dict[int, Range], sizes: dict[int, int]) -> None:
-        shapes = [list(param.shape) for param in func.params if tirx.is_buffer_var(param)]
-        symbols = {var: sizes.get(var, SMALLEST_SAMPLE) for var in nodes.variables(shapes)}
         self._held = {key(func.params[n]): ends for n, ends in ranges.items()}
-        self._held |= {var: (size, size) for var, size in symbols.items()}
+        for var in nodes.variables([param.shape for param in buffer_params(func)]):
+            size = sizes.get(var, SMALLEST_SAMPLE)
+            self._held[var] = size, size
         self._analyzer = tvm.sym.Analyzer()
         for stmt, _ in nodes.walk(nodes.launches_as_loops(func.body)):
             if isinstance(stmt, tirx.For):
