@@ -233,7 +233,7 @@ def wrong_operand(site: Site) -> Mistake | None:
         advice, new = _fix_loop(site, sch, value, text, several)
     elif noun == "block":
         advice = f"Pass {wanted}. The blocks are {listed(_block_names(sch))}."
-    return Mistake(cause, advice, call, {node: new} if node and new else {})
+    return Mistake(cause, advice, call, {node: new} if node and new else "")
 
 
 def _argument_form(node: ast.expr, value: object) -> str | None:

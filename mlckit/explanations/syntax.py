@@ -48,7 +48,7 @@ def position_of(node: Any) -> tuple[tuple[int, int], tuple[int, int]]:
 def lines_of(node: Any) -> range:
     """Return the numbers of a node's lines, without those of its indented body."""
     header = header_nodes(node, ast.expr | ast.arg) if hasattr(node, "body") else [node]
-    return range(node.lineno, max((part.end_lineno for part in header), default=node.lineno) + 1)
+    return range(node.lineno, max([node.lineno, *(part.end_lineno for part in header)]) + 1)
 
 
 def start_of(node: Any) -> int:
@@ -92,9 +92,11 @@ def last_name(node: ast.AST) -> str:
 
 def dotted(node: ast.AST) -> str:
     """Return a dotted name such as `a.b.c`, or "" for any other expression."""
-    if isinstance(node, ast.Attribute) and (owner := dotted(node.value)):
-        return f"{owner}.{node.attr}"
-    return getattr(node, "id", "")
+    tail = ""
+    while isinstance(node, ast.Attribute):
+        tail = f".{node.attr}{tail}"
+        node = node.value
+    return node.id + tail if isinstance(node, ast.Name) else ""
 
 
 def parts(node: ast.expr) -> list[ast.expr]:

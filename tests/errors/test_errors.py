@@ -244,6 +244,7 @@ def test_other_errors_are_left_alone(run_cell, cell):
         ("te.create_schedule(None)", "02_tensorir"),
         ("from tvm import relay", "03_end_to_end"),
         ("import tvm.relay", "03_end_to_end"),
+        ("from tvm import (\n    te,\n    tir,\n)", "tvm.tir is now tvm.tirx"),
         ("x = tvm.nd.array([1])", "tvm.nd.array is now tvm.runtime.tensor"),
         ("tvm.tir.Schedule", "tvm.tir.Schedule is now tvm.s_tir.Schedule"),
         ("tvm.target.Target('llvm --num-cores=1')", '{"kind": "llvm", "num-cores": 1}'),

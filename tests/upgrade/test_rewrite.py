@@ -266,3 +266,9 @@ def test_only_a_cells_own_source_is_rewritten(tmp_path, decoy):
     documents.Document(path).write()
     (cell,) = json.loads(path.read_text())["cells"]
     assert cell[decoy] == other and "tvm.nd" not in cell["source"]
+
+
+def test_a_name_that_is_too_long_to_walk_is_reported():
+    code = "thing" + ".part" * 1500 + "()\n"
+    (result,) = upgrade([code])
+    assert (result.code, len(result.leftovers)) == (code, 1)

@@ -175,7 +175,7 @@ class Names:
         self.bound = {*self._times_bound, *known}
         self.patched = set[str]()  # the dotted names that the program assigns
         self.own = set[str]()  # the attributes that it defines itself, which are never renamed
-        self.called = set[str]()
+        self.called = set[str]()  # the dotted names that it calls
         self._values: dict[str, list[ast.expr]] = defaultdict(list)
         meanings = dict(known)
         everywhere: dict[str, str] = {}  # a function may use an import that stands further down
