@@ -14,7 +14,7 @@ import tvm
 from tvm import s_tir, tirx
 
 from mlckit.core.changes import Change
-from mlckit.ir.nodes import Node, find, op_name
+from mlckit.ir.nodes import Node, calls_in, find, op_name, stores_in
 from mlckit.ir.program import Module, function_bodies
 from mlckit.ir.records import Buffer, Loop, Nest, Statement, describe
 from mlckit.text import listed, plural
@@ -129,9 +129,9 @@ def _census(module: Module) -> Counter[str]:
     """Count the constructs that passes add and remove, by their names in a sentence."""
     bodies = function_bodies(module)
     blocks = [block for block in find(bodies, s_tir.SBlock) if block.name_hint != "root"]
-    stores = find(bodies, tirx.BufferStore)
+    stores = stores_in(bodies)
     vector_stores = sum("x" in str(store.value.ty.dtype) for store in stores)  # as in float32x8
-    calls = [_callee(call) for call in find(bodies, tvm.ir.Call)]
+    calls = [_callee(call) for call in calls_in(bodies)]
     return Counter(
         {
             "function": len(bodies),

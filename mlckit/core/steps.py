@@ -255,8 +255,7 @@ def _function_changed(applied: Application, nests: dict[str, Nest]) -> str:
         return changed[0]
     # A primitive may change nothing, like a reorder into the present order.
     refs = applied.inputs.values()
-    wanted = {ref.id for ref in refs if isinstance(ref, LoopRef)}
-    wanted |= {f"block {ref.name}" for ref in refs if isinstance(ref, BlockRef)}
+    wanted = {ref.id for ref in refs if isinstance(ref, LoopRef | BlockRef)}
     return max(nests, key=lambda name: sum(row.id in wanted for row in nests[name].rows))
 
 

@@ -130,9 +130,7 @@ class Worker:
 
         In a sandbox, only the time that the job itself uses is counted: see `sandbox/watchdog.py`.
         """
-        if (
-            self.in_this_process or THIS_PROCESS.is_confined
-        ):  # no process can start inside the sandbox
+        if self.in_this_process or THIS_PROCESS.is_confined:  # a sandbox can start no process
             yield from job(request)
             return
         child = self._child or self._take_child(job.__module__)

@@ -27,7 +27,7 @@ from mlckit.core.report import Report
 from mlckit.core.wire import THIS_PROCESS
 from mlckit.ir import program as programs
 from mlckit.ir.findings import Finding
-from mlckit.ir.nodes import Node, op_name
+from mlckit.ir.nodes import Node, is_call
 from mlckit.ir.program import Module
 from mlckit.ir.records import Array
 from mlckit.models.pytorch import (
@@ -121,8 +121,7 @@ def _is_right_in_eval_mode(checker: Checker, model: Module) -> bool:
     """Return whether the model is wrong only because a batch_norm is in training mode."""
 
     def is_training(expr: Node) -> bool:
-        is_batch_norm = isinstance(expr, tvm.ir.Call) and op_name(expr) == "nn.batch_norm"
-        return is_batch_norm and bool(expr.attrs.training)
+        return is_call(expr, "nn.batch_norm") and bool(expr.attrs.training)
 
     def in_eval_mode(builder: Any, call: Node) -> Node | None:
         if not is_training(call):

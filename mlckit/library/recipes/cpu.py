@@ -301,9 +301,8 @@ def _vectorize_reduction(sch: Schedule, block: Block, cpu: Processor, threaded: 
     last = sch.get_loops(block)[-1]
     lanes = _lanes(sch, last, cpu)
     steps = stages.extent(sch, last) // lanes
-    vectors = largest_divisor(
-        steps, 4 if steps > 256 else 1
-    )  # a long sum would wait on its last step
+    # With one vector of sums, a long sum would wait on its last step.
+    vectors = largest_divisor(steps, 4 if steps > 256 else 1)
     by_lane = sch.rfactor(sch.split(last, [None, vectors * lanes])[1], -1)
     spatial = sch.get_loops(block)[:-1]
     if spatial:

@@ -17,7 +17,7 @@ from tvm import relax, te, tirx, topi
 
 from mlckit.core.kernel import build
 from mlckit.core.steps import Schedule
-from mlckit.ir.nodes import Node, constant, find, key, op_name, variables
+from mlckit.ir.nodes import Node, constant, find, is_call, key, op_name, variables
 from mlckit.ir.program import Module, as_module, function_names, with_main
 from mlckit.ir.records import Array
 from mlckit.library.legalize import as_scheduled
@@ -53,7 +53,7 @@ def _call_of(builder: Any, expr: Node, *names: str) -> Node:
     """Return an expression, or a variable's value, if that is a call of one of these operators."""
     if isinstance(expr, tvm.ir.Var):
         expr = builder.lookup_binding(expr)
-    return expr if isinstance(expr, tvm.ir.Call) and op_name(expr) in names else None
+    return expr if is_call(expr, *names) else None
 
 
 def _array(builder: Any, expr: Node) -> Array | None:
@@ -268,7 +268,7 @@ def pack_weights(module: Module, cpu: Processor) -> Module:
     """Replace each product with constant weights by a kernel that reads them in packed panels."""
 
     def rule(builder: Any, call: Node) -> Node | None:
-        if not isinstance(call, tvm.ir.Call) or op_name(call) not in ("matmul", "nn.conv2d"):
+        if not is_call(call, "matmul", "nn.conv2d"):
             return None
         x = call.args[0]
         weights = _array(builder, call.args[1])
