@@ -6,6 +6,7 @@ in the student's sandboxed process, so a `Request` and a `Reply` must both be se
 
 import inspect
 import textwrap
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -122,7 +123,9 @@ def ask(answer: Answer, request: Request) -> Reply:
     if _is_starter(answer, request):
         return NotAttempted(_NOT_STARTED.format(name))
     try:
-        return _ASK_BY_KIND[request.kind](answer, request)
+        if request.kind == "numpy":
+            return _ask_numpy(answer, request)
+        return _ask_for_program(answer, request)
     except _BadAnswer as bad:
         return Finding("signature", f"{name} {bad.args[0]}", advice="".join(bad.args[1:]))
     except ForbiddenCall as refusal:
@@ -209,10 +212,23 @@ def _serialise_program(program: Any, request: Request) -> MadeProgram:
     return MadeProgram(saved, trace, made_by_te(module), schedule)
 
 
-def _ask_program(answer: Answer, request: Request) -> Reply:
-    reply = _serialise_program(_call(answer, request, *request.arguments), request)
-    refused = tuple(_refuses(answer, request, bad) for bad in request.refuses)
-    return replace(reply, refused=refused)
+def _ask_for_program(answer: Answer, request: Request) -> Reply:
+    """Call an answer that builds a program, or that transforms a schedule or a module."""
+    if request.kind == "schedule":
+        sch = Schedule(programs.load(request.start))
+        _call(answer, request, sch)
+        if not read_steps(sch):
+            advice = "Apply primitives to the `sch` that the function is given."
+            return NotAttempted(f"No steps yet. {advice}")
+        return _serialise_program(sch, request)
+    if request.kind == "program":
+        arguments = request.arguments
+    elif network := request.network:
+        arguments = [torch_model(network.layers), tuple(network.input_shape)]
+    else:
+        arguments = [programs.load(request.start)]
+    reply = _serialise_program(_call(answer, request, *arguments), request)
+    return replace(reply, refused=tuple(_refuses(answer, request, bad) for bad in request.refuses))
 
 
 def _refuses(answer: Answer, request: Request, arguments: Sequence[Any]) -> bool:
@@ -226,27 +242,12 @@ def _refuses(answer: Answer, request: Request, arguments: Sequence[Any]) -> bool
     return False
 
 
-def _ask_module(answer: Answer, request: Request) -> Reply:
-    if network := request.network:
-        arguments = [torch_model(network.layers), tuple(network.input_shape)]
-    else:
-        arguments = [programs.load(request.start)]
-    return _serialise_program(_call(answer, request, *arguments), request)
-
-
-def _ask_schedule(answer: Answer, request: Request) -> Reply:
-    sch = Schedule(programs.load(request.start))
-    _call(answer, request, sch)
-    if not read_steps(sch):
-        advice = "Apply primitives to the `sch` that the function is given."
-        return NotAttempted(f"No steps yet. {advice}")
-    return _serialise_program(sch, request)
-
-
 def _ask_numpy(answer: Answer, request: Request) -> Reply:
     """Call a NumPy answer, which either fills in its last parameters or returns its results."""
     usage = _ArrayUsage()
-    inputs = [usage.track(array.copy()) for array in request.inputs]
+    inputs = [array.copy().view(_TrackedArray) for array in request.inputs]
+    for tracked in inputs:
+        tracked.usage = usage
     fills = len(inspect.signature(answer).parameters) == len(inputs) + len(request.outputs)
     outputs = [array.copy() for array in request.outputs] if fills else []
     result = _call(answer, request, *inputs, *outputs)
@@ -257,30 +258,12 @@ def _ask_numpy(answer: Answer, request: Request) -> Reply:
     return MadeArrays(outputs, list(map(np.asarray, inputs)), usage.reads, tuple(usage.operations))
 
 
-_ASK_BY_KIND = {
-    "program": _ask_program,
-    "schedule": _ask_schedule,
-    "numpy": _ask_numpy,
-    "module": _ask_module,
-}
-
-
 @dataclass
 class _ArrayUsage:
     """Counts of how a NumPy answer uses its inputs: element by element, or as whole arrays."""
 
     reads: int = 0  # of single elements
-    operations: list[str] = field(default_factory=list)  # on whole arrays, each named once
-
-    def track(self, array: Array) -> Array:
-        """Return a view of the array that reports its use to this object."""
-        tracked = array.view(_TrackedArray)
-        tracked.usage = self
-        return tracked
-
-    def record_operation(self, operation: str) -> None:
-        if operation not in self.operations:
-            self.operations.append(operation)
+    operations: Counter[str] = field(default_factory=Counter)  # on whole arrays
 
 
 class _TrackedArray(np.ndarray[Any, Any]):
@@ -309,7 +292,7 @@ class _TrackedArray(np.ndarray[Any, Any]):
         return np.dot(self, other, out)
 
     def __array_ufunc__(self, ufunc: Any, method: Any, *operands: Any, **options: Any) -> Any:
-        self.usage.record_operation(ufunc.__name__)
+        self.usage.operations[ufunc.__name__] += 1
         if "where" in options:
             options["where"] = _untracked(options["where"])
         if "out" in options:
@@ -318,7 +301,7 @@ class _TrackedArray(np.ndarray[Any, Any]):
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func.__name__ in _ARRAY_FUNCTIONS:
-            self.usage.record_operation(func.__name__)
+            self.usage.operations[func.__name__] += 1
         return super().__array_function__(func, types, args, kwargs)
 
 

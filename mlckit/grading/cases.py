@@ -80,14 +80,13 @@ def timed_question(source: Source) -> Question:
 def question_for(source: Source, case: Case, seed: int = 0, hidden: bool = False) -> Question:
     """Build the question for one case, drawing its random inputs from `seed`."""
     spec = source.spec
-    reference = source.spec.reference
     request = Request(source.id, spec.kind, source.starter_fingerprint, spec.model, spec.forbidden)
     for name in spec.forbids:
         require_enforceable(name)  # the author's error must not cost a student marks
     with PARSE_LOCK:  # TVMScript parses Python source too
         start = spec.start(**case) if spec.start else None
     rng = np.random.default_rng(seed)
-    reference = _bind_keywords(reference, case=case)
+    reference = _bind_keywords(spec.reference, case=case)
     listed = list(_bind_keywords(spec.inputs, rng=rng)(**case)) if spec.inputs else []
     if isinstance(start, Network):
         inputs = [random_array(start.input_shape, spec.dtype, rng)]
@@ -152,10 +151,10 @@ def report_on(
                 return Report(tuple(_check_arrays(question.test_case, reply)), backend.name)
         case NotAttempted():
             finding = Finding.from_text("error", reply.why[:MAX_MESSAGE])
-        case Finding() if reply.kind in _REPLY_FINDING_KINDS and len(reply.message) > MAX_MESSAGE:
-            finding = Finding.from_text(reply.kind, reply.message[:MAX_MESSAGE])
         case Finding() if reply.kind in _REPLY_FINDING_KINDS:
             finding = replace(reply, map=None)
+            if len(reply.message) > MAX_MESSAGE:
+                finding = Finding.from_text(reply.kind, reply.message[:MAX_MESSAGE])
     return Report((finding,), backend.name)
 
 

@@ -69,6 +69,10 @@ class Source:
         return self.spec.kind == "written"
 
     @property
+    def has_solution(self) -> bool:
+        return (self.folder / "solution.py").exists()
+
+    @property
     def missing_extras(self) -> list[str]:
         """The extras that the exercise needs and that are not installed."""
         return [extra for extra in self.spec.needs if not is_installed(extra)]
@@ -212,7 +216,7 @@ def find(exercise_id: str, folder: str | Path | None = None) -> Source:
     return known[exercise_id]
 
 
-def choose(folder: Path | None, ids: Sequence[str], chapter: str | None) -> list[Source]:
+def choose(folder: str | Path | None, ids: Sequence[str], chapter: str | None) -> list[Source]:
     """Return the exercises with these ids and those of a chapter, or all if neither is given.
 
     A chapter may be given as `02_tensorir`, `02` or `2`.

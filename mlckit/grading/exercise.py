@@ -106,7 +106,7 @@ class Exercise(Displayed):
         hints = self.source.spec.hints
         _hints_shown[self.source.folder] += 1
         shown = tuple(hints[: _hints_shown[self.source.folder]])
-        return Hints(shown, len(hints), (self.source.folder / "solution.py").exists(), self.id)
+        return Hints(shown, len(hints), self.source.has_solution, self.id)
 
     @cached_property
     def solution(self) -> Answer:
@@ -119,7 +119,7 @@ class Exercise(Displayed):
         return self.source.text(self._solution_file())
 
     def _solution_file(self) -> str:
-        if not (self.source.folder / "solution.py").exists():
+        if not self.source.has_solution:
             raise ExerciseError(f"{self.id} was handed out without its solution.")
         return "solution.py"
 

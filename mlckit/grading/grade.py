@@ -3,6 +3,7 @@
 The field names of these records are keys in a results folder's files, so they must not change.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -105,8 +106,7 @@ class Grade(Displayed):
     def as_text(self) -> str:
         lines = [f"{self.id}: {self.status}, {self.score}/{self.max_score} on {self.ran_on}"]
         lines += [
-            f"  {GLYPHS[_part_status(part)]} {part.title} ({_part_marks(part)})"
-            for part in self.parts
+            f"  {GLYPHS[status]} {title} ({marks})" for status, title, marks in _rubric_lines(self)
         ]
         lines += [*filter(None, [self.message]), *findings_text(self.findings)]
         return "\n".join(lines + _device_notes(self) + _speed_notes(self))
@@ -137,7 +137,7 @@ def grade_card(grade: Grade) -> dict[str, object]:
         "detail": f"{grade.id}: {score}{grade.max_score} points",
         "ran_on": grade.ran_on if grade.parts else "",
         "notes": _device_notes(grade) + _speed_notes(grade),
-        "parts": [(_part_status(part), part.title, _part_marks(part)) for part in grade.parts],
+        "parts": list(_rubric_lines(grade)),
         "glyphs": GLYPHS,
         "headline": _HEADLINES[grade.status],
     }
@@ -161,14 +161,12 @@ def _read_model(data: Any, _: object) -> Model:
     return STORED.structure_attrs_fromdict(data | {"nests": nests}, Model)
 
 
-def _part_status(part: Part) -> str:
-    return {True: "passed", False: "failed", None: "missing"}[part.met]
-
-
-def _part_marks(part: Part) -> str:
-    return (
-        f"{round_score(part.score)}/{round_score(part.max_score)}" if part.max_score else "required"
-    )
+def _rubric_lines(grade: Grade) -> Iterator[tuple[str, str, str]]:
+    """Yield the status, the title and the marks of each line of the rubric."""
+    for part in grade.parts:
+        status = {True: "passed", False: "failed", None: "missing"}[part.met]
+        marks = f"{round_score(part.score)}/{round_score(part.max_score)}"
+        yield status, part.title, marks if part.max_score else "required"
 
 
 def _device_notes(grade: Grade) -> list[str]:

@@ -51,7 +51,7 @@ class Progress(Displayed):
 
     def as_html(self) -> str:
         groups = groupby(self.entries, lambda entry: entry.chapter)
-        chapters = [_Chapter(name, list(entries)) for name, entries in groups]
+        chapters = [list(entries) for _, entries in groups]
         return render(
             "progress.html",
             summary=_summary(self),
@@ -60,6 +60,7 @@ class Progress(Displayed):
             current=_current_chapter(chapters),
             glyphs=GLYPHS,
             marks=_entry_marks,
+            points=_points,
             look=color_of,
         )
 
@@ -144,26 +145,14 @@ def _points(entries: Sequence[Entry]) -> str:
     return f"{score}/{round_score(sum(entry.max_score for entry in entries))}"
 
 
-@dataclass(frozen=True)
-class _Chapter:
-    """The entries of one chapter, for the template."""
-
-    name: str
-    entries: list[Entry]
-
-    @property
-    def points(self) -> str:
-        return _points(self.entries)
-
-
-def _current_chapter(chapters: Sequence[_Chapter]) -> _Chapter | None:
+def _current_chapter(chapters: Sequence[list[Entry]]) -> list[Entry] | None:
     """Return the chapter to show first: the last one started, or the next if that is finished."""
     last_started = 0
     for position, chapter in enumerate(chapters):
-        if any(color_of(entry.status) != "missing" for entry in chapter.entries):
+        if any(color_of(entry.status) != "missing" for entry in chapter):
             last_started = position
     for chapter in chapters[last_started:]:
-        if any(entry.status not in ("passed", "unmarked") for entry in chapter.entries):
+        if any(entry.status not in ("passed", "unmarked") for entry in chapter):
             return chapter
     return chapters[-1] if chapters else None
 

@@ -6,8 +6,9 @@ process ever loads one.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from mlckit.core import limits
@@ -19,7 +20,7 @@ from mlckit.gpu.program import gpu_program
 from mlckit.gpu.records import Activity
 from mlckit.gpu.simulator.activity import ActivityCounter
 from mlckit.gpu.simulator.threads import LaunchShape
-from mlckit.grading import Requirement, Spec, Work
+from mlckit.grading import Requirement, Work
 from mlckit.grading.answers import MadeArrays, MadeProgram, NotAttempted, Reply
 from mlckit.grading.cases import MAX_MESSAGE, Question, label_of, report_on
 from mlckit.grading.catalogue import Source
@@ -71,7 +72,7 @@ def grade(
 ) -> Grade:
     """Check each reply, and return the grade. With `explains`, also find the causes of bugs."""
     source = questions[0].source
-    spec = questions[0].source.spec
+    spec = source.spec
     blanks = [reply for reply in replies if isinstance(reply, NotAttempted)]
     if len(blanks) == len(replies):
         return unscored(source, "missing", blanks[0].why[:MAX_MESSAGE])
@@ -80,33 +81,29 @@ def grade(
         for question, reply in zip(questions, replies, strict=True)
     ]
 
-    feedback = _Feedback()
-    for result in _in_feedback_order(results):
-        feedback.add_new_kinds(result.question, result.findings)
-    parts = [_value_part(spec, result, len(results)) for result in results]
+    rubric = _Rubric(results)
+    parts = list(rubric.value_parts(spec.value_points))
     if spec.declaration_points:
-        parts.append(_declaration_part(spec, results, feedback))
+        parts.append(rubric.declaration_part(spec.declaration_points))
     if spec.refuses:
-        parts.append(_refusal_part(source, results, feedback))
-    required = [
-        _requirement_part(spec, n, results, feedback) for n in range(len(spec.requirements))
-    ]
+        parts.append(rubric.refusal_part(source))
+    required = list(rubric.requirement_parts(spec.requirements))
     parts += required
     if any(part.met is False and not part.max_score for part in required):
         parts = [replace(part, score=0) for part in parts]
 
     score = round_score(sum(part.score for part in parts))
-    clean = all(finding.severity == "warning" for finding in feedback.shown)
+    clean = all(finding.severity == "warning" for finding in rubric.shown)
     return Grade(
         source.id,
         "passed" if clean else "partial" if score else "failed",
         score,
         spec.points,
         targets.scored_on.name,
-        sort_findings(feedback.shown),
+        sort_findings(rubric.shown),
         tuple(parts),
         also_ran_on=_device_run(results),
-        hidden_findings=sort_findings(feedback.hidden),
+        hidden_findings=sort_findings(rubric.hidden),
     )
 
 
@@ -199,30 +196,81 @@ def _check_case(
     return result
 
 
-class _Feedback:
-    """Collects a grade's findings. For a hidden case, a student sees only the kind of bug."""
+class _Rubric:
+    """Makes the lines of a grade, and collects the findings that explain them.
 
-    def __init__(self) -> None:
+    For a hidden case, a student sees only the kind of bug.
+    """
+
+    def __init__(self, results: Sequence[_CaseResult]) -> None:
+        """Collect each case's findings, except those of a kind that an earlier case had."""
+        self._results = results
+        # A line that nothing breaks is met, unless wrong values left it untested.
+        self._unbroken = True if all(result.right for result in results) else None
         self.shown: list[Finding] = []
         self.hidden: list[Finding] = []
-        self._kinds: set[str] = set()
+        seen: set[str] = set()
+        for result in _in_feedback_order(results):
+            question = result.question
+            new = [_with_case_label(question, f) for f in result.findings if f.kind not in seen]
+            seen |= {finding.kind for finding in new}
+            if question.hidden:
+                self.hidden += new
+                kinds = (finding.kind for finding in new if finding.severity == "error")
+                new = [Finding(kind, _ONLY_HIDDEN, advice=_TRY_OTHER_SIZES) for kind in kinds]
+            self.shown += new
 
-    def add_new_kinds(self, question: Question, found: Sequence[Finding]) -> None:
-        """Add a case's findings, except those of a kind that an earlier case already had."""
-        new = [
-            _with_case_label(question, finding)
-            for finding in found
-            if finding.kind not in self._kinds
-        ]
-        self._kinds |= {finding.kind for finding in new}
-        if question.hidden:
-            self.hidden += new
-            kinds = (finding.kind for finding in new if finding.severity == "error")
-            new = [Finding(kind, _ONLY_HIDDEN, advice=_TRY_OTHER_SIZES) for kind in kinds]
-        self.shown += new
+    def value_parts(self, points: int) -> Iterator[Part]:
+        """Yield the line for the values in each case."""
+        share = points / len(self._results)
+        for result in self._results:
+            question = result.question
+            title = f"Right values at {question.label}" if question.label else "Right values"
+            title = "Right values in a hidden case" if question.hidden else title
+            yield Part(title, result.right, share if result.right else 0.0, share)
 
-    def add_complaint(self, question: Question, complaint: str, title: str) -> None:
-        """Add the message of an unmet requirement, whose rubric line is `title`."""
+    def declaration_part(self, points: int) -> Part:
+        """Return the line for declaring axes. Each correct case earns a share of it."""
+        results = self._results
+        met = self._unbroken
+        for result in results:
+            if result.errors & {*BLOCK_KINDS} or result.without_axes:
+                met = False
+            if result.without_axes:
+                complaint = _NO_AXES.format(result.without_axes[:MAX_MESSAGE])
+                self._complain(result.question, complaint, _AXES_TITLE)
+                break
+        declared = sum(not (result.errors or result.without_axes) for result in results)
+        return Part(_AXES_TITLE, met, points * declared / len(results), points)
+
+    def refusal_part(self, source: Source) -> Part:
+        """Return the line for raising ValueError on the arguments in `Spec.refuses`."""
+        reply = self._results[0].reply
+        refused = reply.refused if isinstance(reply, MadeProgram) else ()
+        accepted = [bad for n, bad in enumerate(source.spec.refuses) if not any(refused[n : n + 1])]
+        met = None
+        if any(result.right for result in self._results):
+            met = bool(self._unbroken) and not accepted
+            if accepted:
+                cause = f"{source.id} should refuse {label_of(accepted[0])}."
+                advice = "Raise a ValueError that names the cause."
+                self.shown.append(Finding("requirement", cause, advice=advice))
+        points = source.spec.refusal_points
+        return Part("Refuses what it cannot compute", met, points if met else 0, points)
+
+    def requirement_parts(self, requirements: Sequence[Requirement]) -> Iterator[Part]:
+        """Yield the line for each requirement."""
+        for position, requirement in enumerate(requirements):
+            met = self._unbroken
+            for result in self._results:
+                if result.right and (complaint := result.complaints[position]):
+                    self._complain(result.question, complaint, requirement.title)
+                    met = False
+                    break
+            yield Part(requirement.title, met, requirement.points if met else 0, requirement.points)
+
+    def _complain(self, question: Question, complaint: str, title: str) -> None:
+        """Add the message of an unmet requirement, whose line is `title`."""
         finding = Finding.from_text("requirement", complaint)
         if question.hidden:
             self.hidden.append(_with_case_label(question, finding))
@@ -245,65 +293,6 @@ def _in_feedback_order(results: Sequence[_CaseResult]) -> Sequence[_CaseResult]:
         return result.question.hidden, sum(a.size for a in result.question.test_case.inputs)
 
     return sorted(results, key=size)
-
-
-def _value_part(spec: Spec, result: _CaseResult, cases: int) -> Part:
-    """Return the rubric line for the values in one case, out of `cases` cases."""
-    question = result.question
-    share = spec.value_points / cases
-    title = f"Right values at {question.label}" if question.label else "Right values"
-    title = "Right values in a hidden case" if question.hidden else title
-    return Part(title, result.right, share if result.right else 0.0, share)
-
-
-def _declaration_part(spec: Spec, results: Sequence[_CaseResult], feedback: _Feedback) -> Part:
-    """Return the rubric line for declaring axes. Each correct case earns a share of it."""
-    undeclared = [result for result in results if result.without_axes]
-    if undeclared:
-        result = undeclared[0]
-        complaint = _NO_AXES.format(result.without_axes[:MAX_MESSAGE])
-        feedback.add_complaint(result.question, complaint, _AXES_TITLE)
-    misdeclared = bool(undeclared) or any(result.errors & {*BLOCK_KINDS} for result in results)
-    declared = sum(not (result.errors or result.without_axes) for result in results)
-    score = spec.declaration_points * declared / len(results)
-    met = _met(misdeclared, results)
-    return Part(_AXES_TITLE, met, score, spec.declaration_points)
-
-
-def _refusal_part(source: Source, results: Sequence[_CaseResult], feedback: _Feedback) -> Part:
-    """Return the rubric line for raising ValueError on the arguments in `Spec.refuses`."""
-    spec = source.spec
-    reply = results[0].reply
-    refused = reply.refused if isinstance(reply, MadeProgram) else ()
-    accepted = [bad for n, bad in enumerate(spec.refuses) if not any(refused[n : n + 1])]
-    met = None
-    if any(result.right for result in results):
-        met = not accepted and all(result.right for result in results)
-        if accepted:
-            cause = f"{source.id} should refuse {label_of(accepted[0])}."
-            advice = "Raise a ValueError that names the cause."
-            feedback.shown.append(Finding("requirement", cause, advice=advice))
-    points = spec.refusal_points
-    return Part("Refuses what it cannot compute", met, points if met else 0, points)
-
-
-def _requirement_part(
-    spec: Spec, position: int, results: Sequence[_CaseResult], feedback: _Feedback
-) -> Part:
-    """Return the rubric line for the requirement at `position` in the spec."""
-    requirement = spec.requirements[position]
-    unmet = [(v.question, text) for v in results if v.right and (text := v.complaints[position])]
-    if unmet:
-        feedback.add_complaint(*unmet[0], requirement.title)
-    met = _met(bool(unmet), results)
-    return Part(requirement.title, met, requirement.points if met else 0, requirement.points)
-
-
-def _met(broken: bool, results: Sequence[_CaseResult]) -> bool | None:
-    """Return whether a rubric line is met, or None if wrong values left it untested."""
-    if broken:
-        return False
-    return True if all(result.right for result in results) else None
 
 
 def _device_run(results: Sequence[_CaseResult]) -> DeviceRun | None:
@@ -333,7 +322,15 @@ def _test_requirements(
         if not (model := structure_of(reply.saved, worker, limits.TIMEOUT_SECONDS)):
             return ["The program's structure could not be read."] * len(spec.requirements)
         inputs = () if question.request.is_model else question.test_case.inputs
-        lower = cache(partial(_lower_in_worker, reply.saved, inputs, worker))
+
+        @cache
+        def lower(func: str) -> Lowered:
+            with suppress(Stopped):
+                job = LoweringRequest(reply.saved, func, inputs)
+                (lowered,) = worker.run(read_lowered_form, job, limits.TIMEOUT_SECONDS)
+                return lowered
+            raise LookupError(f"{func} could not be lowered for the CPU.")
+
         work = replace(work, launches=report.launches, trace=reply.trace, lower=lower)
         if question.request.is_model:
             work = replace(work, model=model)
@@ -343,7 +340,10 @@ def _test_requirements(
             has_te_names = any(isinstance(r, Axis) and r.name.startswith("v_") for r in nest.rows)
             work = replace(work, nest=nest, made_by_te=reply.made_by_te and has_te_names)
             if spec.gpu:
-                work = replace(work, activities=_activity_of(reply.saved, inputs, worker))
+                request = RunRequest(reply.saved, resolve("sim"), inputs)
+                with suppress(Stopped):
+                    counted = worker.run(count_activity, request, _ACTIVITY_TIMEOUT_SECONDS)
+                    work = replace(work, activities=tuple(counted))
                 if len(work.activities) != len(work.launches):
                     return ["The program's work could not be counted."] * len(spec.requirements)
     return [_run_test(requirement, work) for requirement in spec.requirements]
@@ -355,22 +355,3 @@ def _run_test(requirement: Requirement, work: Work) -> str | None:
         return requirement.test(work)
     except (LookupError, ValueError, StopIteration):
         return f"Not met: {requirement.title}. The program lacks the blocks or loops it concerns."
-
-
-def _lower_in_worker(saved: str, inputs: Sequence[Array], worker: Worker, func: str) -> Lowered:
-    """Lower one function of a saved module in the worker. Raise LookupError if that fails."""
-    request = LoweringRequest(saved, func, inputs)
-    try:
-        (lowered,) = worker.run(read_lowered_form, request, limits.TIMEOUT_SECONDS)
-    except Stopped as stop:
-        raise LookupError(f"{func} could not be lowered for the CPU.") from stop
-    return lowered
-
-
-def _activity_of(saved: str, inputs: Sequence[Array], worker: Worker) -> tuple[Activity, ...]:
-    """Simulate a correct GPU program again to count its activity. Return () if it stops."""
-    request = RunRequest(saved, resolve("sim"), inputs)
-    try:
-        return tuple(worker.run(count_activity, request, _ACTIVITY_TIMEOUT_SECONDS))
-    except Stopped:
-        return ()

@@ -21,6 +21,7 @@ from mlckit.core.compiling import lower_for_cpu
 from mlckit.ir import nodes
 from mlckit.ir.nest import LOOP_KINDS
 from mlckit.ir.nodes import (
+    Dependencies,
     Node,
     Path,
     evaluate,
@@ -181,13 +182,15 @@ class _StoreReader:
         for stmt, path in nodes.walk(func.body):
             self._record(stmt, path)
         written = written_buffers(func)
-        self._inputs = defaultdict[int, set[int]](set)
-        for position, param in enumerate(func.params):
-            if tirx.is_buffer_var(param) and key(param) not in written:
-                self._inputs[key(param)] = {position}
-        # A value may flow backwards through a loop, so repeat until it has reached every statement.
-        while self._propagate_inputs():
-            pass
+        self._inputs = {
+            key(param): position
+            for position, param in enumerate(func.params)
+            if tirx.is_buffer_var(param) and key(param) not in written
+        }
+        self._flows = [(self._base_buffer(_target(s)), s.value) for s, _ in self.assignments]
+        buffers = (stmt.buffer for stmt, _ in _statements(func, tirx.DeclBuffer))
+        views = [(buffer, self._base_buffer(buffer)) for buffer in buffers]
+        self._sources = Dependencies(func.body, self._flows + views).of
 
     def _record(self, stmt: Node, path: Path) -> None:
         """Record a buffer view, a loop's range, an index binding or an assignment."""
@@ -221,23 +224,10 @@ class _StoreReader:
         most = int(self._analyzer.const_int_bound(self._with_sizes(extent)).max_value)
         return max(0, most) if most < 2**30 else 1
 
-    def _sources(self, expr: Node) -> set[int]:
-        """Return the keys of the buffers and variables that an expression reads."""
-        return {key(self._base_buffer(var)) for var in find(expr, tirx.Var)}
-
     def _inputs_of(self, expr: Node) -> Inputs:
         """Return the positions of the inputs that an expression is computed from."""
-        return tuple(sorted({n for source in self._sources(expr) for n in self._inputs[source]}))
-
-    def _propagate_inputs(self) -> bool:
-        """Add each statement's inputs to those of its target. Return whether any was new."""
-        changed = False
-        for stmt, _ in self.assignments:
-            known = self._inputs[key(self._base_buffer(_target(stmt)))]
-            new = set(self._inputs_of(stmt.value)) - known
-            known |= new
-            changed |= bool(new)
-        return changed
+        sources = self._sources(expr)
+        return tuple(position for param, position in self._inputs.items() if param in sources)
 
     def store(self, stmt: Node, path: Path, on_vectors: bool) -> Store:
         loops = [loop for loop in loops_in(path) if self._extents[key(loop)] != 1]
@@ -263,7 +253,7 @@ class _StoreReader:
         return Access(
             str(base.name),
             key(base) not in self._params,
-            tuple(sorted(self._inputs[key(base)])),
+            self._inputs_of(base),
             tuple(_stride(resolved, loop) for loop in loops),
         )
 
@@ -279,20 +269,15 @@ class _StoreReader:
 
     def sum_dtypes(self) -> Iterator[str]:
         """Yield the float type of each sum, and of each value that is computed from a sum."""
-        holders: set[int] = set()
 
-        def holds_a_sum(expr: Node) -> bool:
-            adds = find(expr, tirx.Add, tvm.ir.Call)
-            return bool(self._sources(expr) & holders) or any(map(self._is_sum, adds))
+        def adds(expr: Node) -> bool:
+            return any(map(self._is_sum, find(expr, tirx.Add, tvm.ir.Call)))
 
-        count = -1
-        while len(holders) > count:
-            count = len(holders)
-            summing = [stmt for stmt, _ in self.assignments if holds_a_sum(stmt.value)]
-            holders |= {key(self._base_buffer(_target(stmt))) for stmt in summing}
-        for stmt in summing:
-            parts = [part for part in find(stmt.value, *_OPERATIONS) if holds_a_sum(part)]
-            yield from filter(None, map(_float_type, parts))
+        holders = {key(target) for target, value in self._flows if adds(value)}
+        for _, value in self._flows:
+            for part in find(value, *_OPERATIONS):
+                if (dtype := _float_type(part)) and (self._sources(part) & holders or adds(part)):
+                    yield dtype
 
     def _is_sum(self, node: Node) -> bool:
         """Return whether a node adds floats that all come from the inputs, unlike `x + 1`."""
