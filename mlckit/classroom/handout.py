@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, product
 from pathlib import Path
 
 import nbformat
@@ -151,9 +151,13 @@ def require_no_solution_in(
     """
     if any(source.folder.is_relative_to(folder.resolve()) for source in sources):
         raise ValueError(f"{folder} holds the exercises' solutions. Choose another --out.")
-    for path in (path for path in folder.rglob("*") if path.is_file() and is_code(path.name)):
-        stays = path.relative_to(folder).as_posix() not in files
-        if stays and (path.name in ("solution.py", HIDDEN) or _holds_solution(path, sources)):
+    for path in folder.rglob("*"):
+        stays = path.is_file() and path.relative_to(folder).as_posix() not in files
+        if (
+            stays
+            and is_code(path.name)
+            and (path.name in ("solution.py", HIDDEN) or _holds_solution(path, sources))
+        ):
             raise ValueError(f"Students must not get {path}. Remove it, or choose another --out.")
 
 
@@ -191,10 +195,9 @@ def _split_imports(text: str) -> tuple[set[str], str]:
 
 def _holds_solution(path: Path, sources: Sequence[Source]) -> bool:
     """Return whether a notebook or a script contains the solution of any of these exercises."""
-    solved = [source for source in sources if (source.folder / "solution.py").exists()]
     with suppress(Unreadable):
-        for cell in read_cells(path.name, path.read_bytes()):
-            for source in (source for source in solved if f"def {source.id}" in cell.code):
+        for cell, source in product(read_cells(path.name, path.read_bytes()), sources):
+            if f"def {source.id}" in cell.code and source.has_solution:
                 with suppress(SyntaxError):
                     solution = fingerprint(source.text("solution.py"), source.id)
                     if solution and fingerprint(cell.code, source.id) == solution:

@@ -6,16 +6,15 @@ on the order in which the commands were run.
 
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from mlckit.classroom.intake.archives import FileOpener
 from mlckit.classroom.intake.downloads import gather
 from mlckit.classroom.intake.roster import Submission, submissions
-from mlckit.classroom.intake.uploads import Uploads
 from mlckit.classroom.results.gradebook import Gradebook
 from mlckit.classroom.results.overrides import (
     Override,
@@ -25,7 +24,9 @@ from mlckit.classroom.results.overrides import (
     removed_students,
 )
 from mlckit.classroom.results.pages import leaderboard_csv, leaderboard_warnings
+from mlckit.classroom.results.people import People
 from mlckit.classroom.results.result import Result
+from mlckit.classroom.results.sheets import FORMATS
 from mlckit.classroom.results.state import RunState, with_earlier_result
 from mlckit.classroom.results.store import COLUMN_ALONE, GRADEBOOK, LEADERBOARD, Store
 from mlckit.classroom.runner.batch import DaskExecutor, Executor, LocalExecutor, grade_submissions
@@ -38,34 +39,23 @@ from mlckit.grading.catalogue import ExerciseError, Source, choose
 from mlckit.text import require_encoding, some_of
 
 _REPORT_SECONDS = 2  # between rewrites of results.json
+_PATH_OPTIONS = ("source", "gradebook", "groups")
 
 # Takes the number of steps and a label, and provides a function to call after each step.
 ShowProgress = Callable[[int, str], AbstractContextManager[Callable[[], None]]]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Options:
-    """The command-line options of `mlckit grade`. None means that an option was not given."""
+    """The command-line options of `mlckit grade`."""
 
     paths: Sequence[Path]
-    exercises: Sequence[str]
-    chapter: str | None
-    source: Path | None
-    target: str | None
-    seed: int | None
-    timeout: float | None
-    memory_mb: int | None
+    given: Mapping[str, Any]  # the options that were typed, named as the fields of `RunState` are
     jobs: int | None
     scheduler: str | None
     out: Path | None
-    late_penalty: float | None
-    gradebook: Path | None
-    column: str | None
-    scale: bool | None
     leaderboard: bool
     add: bool
-    encoding: str | None
-    groups: Path | None
     trust_submissions: bool
 
     def applied_to(self, earlier: RunState | None) -> RunState:
@@ -75,14 +65,12 @@ class Options:
         if not self.paths and not earlier:
             raise ValueError("Name the submissions, or pass --out with an earlier run's results.")
         state = earlier or RunState(seed=new_seed())
-        if self.exercises or self.chapter is not None:  # the two together make one choice
-            state = replace(state, exercises=tuple(self.exercises), chapter=self.chapter)
-        given: dict[str, Any] = {}
-        for name in {each.name for each in fields(RunState)} - {"exercises", "chapter"}:
-            value = getattr(self, name, None)
-            if value is not None:
-                given[name] = str(value.resolve()) if isinstance(value, Path) else value
-        return replace(state, **given)
+        changes: dict[str, Any] = {
+            name: str(Path(value).expanduser().resolve()) if name in _PATH_OPTIONS else value
+            for name, value in self.given.items()
+            if hasattr(state, name)
+        }
+        return replace(state, **changes)
 
 
 @dataclass
@@ -100,7 +88,7 @@ class Outcome:
     @property
     def not_graded(self) -> list[Result]:
         """The results that lack a score because the grader failed."""
-        return [r for r in self.results if any(g.status == "not graded" for g in r.pending)]
+        return [result for result in self.results if result.grader_failed]
 
 
 def grade_class(options: Options, show_progress: ShowProgress) -> Outcome:
@@ -121,27 +109,25 @@ class _GradingRun:
         """Validate the options. Without --out, the uploads are kept in the folder `scratch`."""
         self.options = options
         self.show_progress = show_progress
-        self.store = Store(options.out) if options.out else None
-        self.uploads = self.store.uploads if self.store else Uploads(scratch)
-        self.state = state = options.applied_to(self.store.state if self.store else None)
+        self.store = store = Store(options.out or scratch)
+        self.state = state = options.applied_to(store.state)
         self.outcome = Outcome(state.seed)
-        source = options.source or (Path(state.source) if state.source else None)
-        self.sources = choose(source, state.exercises, state.chapter)
+        self.sources = choose(state.source, state.exercises, state.chapter)
         resolve(state.target)
         require_encoding(state.encoding)
         if options.leaderboard and all(each.spec.timed is None for each in self.sources):
             raise ValueError("--leaderboard needs an exercise that is timed, such as fast_matmul.")
         self.gradebook = _open_gradebook(options, state)
-        self.people = None
+        self.people = People([], FORMATS[0])
         if self.gradebook:
             self.people = self.gradebook.people
             self.outcome.warnings += self.gradebook.notes
         self.overrides: list[Override] = []
-        if self.store and self.store.overrides_file.exists():
-            self.overrides, notes = read_overrides(self.store.overrides_file, state.encoding)
+        if store.overrides_file.exists():
+            self.overrides, notes = read_overrides(store.overrides_file, state.encoding)
             self.outcome.warnings += notes
 
-        own = (options.out, source, state.gradebook, state.groups)
+        own = (options.out, state.source, state.gradebook, state.groups)
         self.own_paths = [Path(path) for path in own if path]
         self.settings = Settings(
             state.seed,
@@ -153,7 +139,7 @@ class _GradingRun:
             ),
             trusted=options.trust_submissions,
         )
-        if source:
+        if state.source:
             for each in self.sources:
                 _require_working(each, state.seed)
 
@@ -173,55 +159,49 @@ class _GradingRun:
     def add_uploads(self) -> None:
         """Store this command's uploads, and group all the stored uploads by student."""
         paths = self.options.paths
-        people = self.people
-        fits = people.fits if people else None
+        uploads = self.store.uploads
         with closing(FileOpener(self.own_paths, self.state.encoding)) as opener:
             answers = [source.id for source in self.sources]
-            known = {upload.owner.name for upload in self.uploads.all if not upload.owner.system}
-            found = gather(paths, opener, answers, fits, known)
+            known = {upload.owner.name for upload in uploads.all if not upload.owner.system}
+            found = gather(paths, opener, answers, self.people.fits, known)
             for source in self.sources:
                 if source.missing_extras and any(each.mentions(source.id) for each in found):
                     source.require_extras()
-            if self.store:
+            if self.options.out:
                 self.state = self.store.begin(self.state)
             if found:
-                self.uploads.add(found, paths[0].resolve().name)
-        groups = (lambda name: bool(people.members(name))) if people else None
-        self.submissions, notes = submissions(self.uploads, fits, groups)
+                uploads.add(found, paths[0].resolve().name)
+        self.submissions, notes = submissions(uploads, self.people.fits, self.people.members)
         self.outcome.warnings += notes
         if not self.submissions:
-            raise ValueError(f"{self.uploads.folder} holds no uploads. Name the submissions.")
-        if self.store:  # so that the sheets do not depend on the order of the commands
+            raise ValueError(f"{uploads.folder} holds no uploads. Name the submissions.")
+        if self.options.out:  # so that the sheets do not depend on the order of the commands
             self.submissions.sort(key=lambda work: (work.student.casefold(), work.student))
 
     def grade_all(self, executor: Executor) -> list[tuple[Submission, Record]]:
         """Grade every submission, and return those that still need timing for the leaderboard."""
-        store = self.store
-        settings = self.settings
-        to_grade = [work for work in self.submissions if not work.has_only_a_result]
+        to_grade = []
         for work in self.submissions:
             if work.has_only_a_result:
-                self._add_result(work, Record({}), is_new=True)
+                self._add_result(work, Record({}))
                 self.outcome.reused += 1
+            else:
+                to_grade.append(work)
         to_time = []
         due = 0.0
-
-        def load(work: Submission) -> Record | None:
-            return store.records.load(work.student, work.id) if store else None
-
         with self.show_progress(len(to_grade), "Grading") as advance:
             for work, record, is_new in grade_submissions(
-                to_grade, self.sources, settings, executor, load
+                to_grade, self.sources, self.settings, executor, self.store.load_record
             ):
                 self._add_result(work, record, is_new)
                 self.outcome.reused += not is_new
                 self.outcome.graded += is_new and record == record.without_ungraded()
                 if self.options.leaderboard and untimed_exercises(record, self.sources):
                     to_time.append((work, record))
-                if store and is_new and time.monotonic() > due:
+                if self.options.out and is_new and time.monotonic() > due:
                     so_far, _ = self._results(OverrideVersions(self.state))
                     with suppress(PermissionError):  # the sheet so far may be open in Excel
-                        store.write_scores(so_far, settings.seed, complete=False)
+                        self.store.write_scores(so_far, self.state.seed, complete=False)
                     due = time.monotonic() + _REPORT_SECONDS
                 advance()
         return to_time
@@ -234,98 +214,100 @@ class _GradingRun:
                     record = with_speeds(work, record, self.sources, self.settings)
                 except Exception as error:  # the scores must be written whatever happens here
                     self.outcome.warnings.append(f"{work.student} was not timed: {error!r:.200}")
-                self._add_result(work, record, is_new=True)
+                self._add_result(work, record)
                 advance()
 
     def write_results(self) -> Outcome:
         """Apply the overrides, write the results folder if there is one, and return the outcome."""
         outcome = self.outcome
         store = self.store
+        warnings = outcome.warnings
         versions = OverrideVersions(self.state)
         results, override_warnings = self._results(versions)
         if not results:
             raise ValueError("overrides.csv removes every student, so there is nothing to write.")
         outcome.results = results
-        outcome.warnings += [f"{r.student}: {text}" for r in results for text in r.discrepancies]
+        warnings += [f"{r.student}: {text}" for r in results for text in r.discrepancies]
         if kept := [r.student for r in results if r.student in self._migrated]:
-            outcome.warnings.append(
+            warnings.append(
                 "These keep scores from an earlier mlckit, which did not keep their files: "
                 f"{some_of(kept)}. Pass all their submissions once more to grade them again."
             )
-        outcome.warnings += override_warnings + _unanswered_warnings(results, self.sources)
-        if self.options.leaderboard or (store and (store.folder / LEADERBOARD).exists()):
-            outcome.warnings += leaderboard_warnings(results, self.sources)
-            if store:
-                write_atomically(store.folder / LEADERBOARD, leaderboard_csv(results))
-        if store:
-            store.save_state(replace(self.state, marked=versions.marked))
-            self._fill_gradebook(store, results)
-            outcome.warnings += store.write_feedback(results)
-            store.write_class_pages(results, self.sources, outcome.seed, outcome.warnings)
-            store.save_state(
-                replace(self.state, marked=versions.marked, shown=self._shown_versions())
-            )
-            store.write_scores(results, outcome.seed, complete=True)
+        warnings += override_warnings
+        warnings += _unanswered_warnings(results, self.sources)
+        leaderboard = store.folder / LEADERBOARD
+        is_ranked = self.options.leaderboard or leaderboard.exists()
+        if is_ranked:
+            warnings += leaderboard_warnings(results, self.sources)
+        if not self.options.out:
+            return outcome
+
+        if is_ranked:
+            write_atomically(leaderboard, leaderboard_csv(results))
+        state = replace(self.state, marked=versions.marked)
+        store.save_state(state)
+        warnings += store.write_gradebook(self._fill_gradebook())
+        warnings += store.write_feedback(results)
+        store.write_class_pages(results, self.sources, state.seed, warnings)
+        # The pages now show these versions, so a row that is written from now on is about them.
+        shown = {name: state.shown.get(name, {}) | r.versions for name, r in self._done.items()}
+        store.save_state(replace(state, shown=shown))
+        store.write_scores(results, state.seed, complete=True)
         return outcome
 
-    def _shown_versions(self) -> dict[str, dict[str, str]]:
-        """Return the version of each answer that was most recently shown on the pages."""
-        earlier = self.state.shown
-        return {name: earlier.get(name, {}) | done.versions for name, done in self._done.items()}
-
-    def _fill_gradebook(self, store: Store, results: Sequence[Result]) -> None:
+    def _fill_gradebook(self) -> dict[str, bytes | None]:
+        """Return the filled copies of the gradebook by file name, or {} if there is none."""
+        if not self.gradebook:
+            return {}
         outcome = self.outcome
-        filled = None
+        folder = self.store.folder
         earlier = None
-        if self.gradebook:
-            with suppress(ValueError, OSError):
-                path = store.folder / GRADEBOOK
-                earlier = Gradebook(path, self.state.column, encoding=self.state.encoding)
-            filled = self.gradebook.fill(results, earlier)
-            outcome.filled = filled.count
-            outcome.warnings = outcome.warnings + filled.warnings
-            outcome.upload = store.folder / (COLUMN_ALONE if filled.column_alone else GRADEBOOK)
-        outcome.warnings += store.write_gradebook(filled)
+        with suppress(ValueError, OSError):
+            earlier = Gradebook(folder / GRADEBOOK, self.state.column, encoding=self.state.encoding)
+        filled = self.gradebook.fill(outcome.results, earlier)
+        outcome.filled = filled.count
+        outcome.warnings += filled.warnings
+        outcome.upload = folder / (COLUMN_ALONE if filled.column_alone else GRADEBOOK)
+        return {GRADEBOOK: filled.data, COLUMN_ALONE: filled.column_alone}
 
-    def _add_result(self, work: Submission, record: Record, is_new: bool) -> None:
+    def _add_result(self, work: Submission, record: Record, is_new: bool = True) -> None:
         """Record one student's result, and store its record if that is new."""
         if work.result:
             record, is_used = with_earlier_result(work, record)
             if is_used:
                 self._migrated.add(work.student)
         self._done[work.student] = Result.of(work, record, self.sources)
-        if self.store and is_new:
-            self.store.records.save(work.student, work.id, record)
+        if self.options.out and is_new:
+            self.store.save_record(work.student, work.id, record)
 
     def _results(self, versions: OverrideVersions) -> tuple[list[Result], list[str]]:
         """Return the results so far with overrides applied, and warnings about the overrides."""
         state = self.state
-        overrides = self.overrides
-        results = [self._done[w.student] for w in self.submissions if w.student in self._done]
-        removed = removed_students(results, overrides, self.people)
+        results = [
+            replace(self._done[work.student], late_penalty=state.late_penalty)
+            for work in self.submissions
+            if work.student in self._done
+        ]
+        removed = removed_students(results, self.overrides, self.people)
         if not state.exercises and state.chapter is None:
             staying = [result for result in results if result.student not in removed]
             ids = _in_answered_chapters(staying, self.sources)
             results = [
                 replace(r, grades=tuple(g for g in r.grades if g.id in ids)) for r in results
             ]
-        results = [replace(result, late_penalty=state.late_penalty) for result in results]
         written = {source.id for source in self.sources if source.is_written}
-        results, override_warnings = apply_overrides(
-            results, overrides, self.people, versions, written
-        )
-        return [
-            result for result in results if result.uploader[0] not in removed
-        ], override_warnings
+        results, warnings = apply_overrides(results, self.overrides, self.people, versions, written)
+        return [result for result in results if result.uploader[0] not in removed], warnings
 
 
 def _open_gradebook(options: Options, state: RunState) -> Gradebook | None:
     """Open the export to fill. Return None if none was given, or the saved path is gone."""
-    path = options.gradebook or (Path(state.gradebook) if state.gradebook else None)
-    if not path or not path.exists():
-        if options.column or options.scale or options.groups:
+    name = options.given.get("gradebook", state.gradebook)
+    if not name or not Path(name).exists():
+        if any(map(options.given.get, ("column", "scale", "groups"))):
             raise ValueError("--column, --scale and --groups go with --gradebook.")
         return None
+    path = Path(name)
     if not options.out:
         raise ValueError(f"--gradebook needs --out DIR. The filled copy goes to DIR/{GRADEBOOK}.")
     if path.resolve() in [(options.out / name).resolve() for name in (GRADEBOOK, COLUMN_ALONE)]:
@@ -355,18 +337,14 @@ def _in_answered_chapters(results: Sequence[Result], sources: Sequence[Source]) 
     return {source.id for source in sources if source.chapter in chapters}
 
 
-def _unanswered_warnings(results: Sequence[Result], sources: Sequence[Source]) -> list[str]:
-    """Return warnings that name the students with no answer to a written question."""
-    notes = []
-    for source in (source for source in sources if source.is_written):
+def _unanswered_warnings(results: Sequence[Result], sources: Sequence[Source]) -> Iterator[str]:
+    """Yield warnings that name the students with no answer to a written question."""
+    for source in sources:
         names = [
             result.student
             for result in results
-            if result.file and not result.problem
-            if any((grade.id, grade.status) == (source.id, "missing") for grade in result.marks)
+            if source.is_written and result.file and not result.problem
+            if any(grade.id == source.id and grade.status == "missing" for grade in result.marks)
         ]
         if names:
-            notes.append(
-                f"No answer to {source.id} was found, so it counts as 0: {some_of(names)}."
-            )
-    return notes
+            yield f"No answer to {source.id} was found, so it counts as 0: {some_of(names)}."

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -39,16 +39,11 @@ _IMPORT = re.compile(r"^(import|from \S+ import) ", re.MULTILINE)
 Notebook = Any  # nbformat's NotebookNode
 
 
-@dataclass(frozen=True)
-class Deck:
-    """The HTML page of a notebook's slides."""
+def make_deck(notebook: Notebook, path: Path) -> tuple[str, list[str]]:
+    """Return the page of slides, and the pictures that are not in the notebook or on this disk.
 
-    html: str
-    missing_pictures: list[str]  # those that are not in the notebook or on this disk
-
-
-def make_deck(notebook: Notebook, path: Path) -> Deck:
-    """Render the cells that belong on slides. Raise ValueError if there are none."""
+    Raises ValueError if no cell belongs on a slide.
+    """
     marks = [cell.metadata.get("slideshow", {}).get("slide_type") for cell in notebook.cells]
     is_marked = "slide" in marks or "subslide" in marks
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
@@ -66,7 +61,7 @@ def make_deck(notebook: Notebook, path: Path) -> Deck:
     if not cells:
         raise ValueError(f"{path} has nothing to put on a slide.")
     page = render("slides.html", title=path.stem, cells=cells, is_marked=is_marked)
-    return Deck(page, renderer.missing_pictures)
+    return page, renderer.missing_pictures
 
 
 def read_notebook(path: Path) -> Notebook:
@@ -127,14 +122,16 @@ class _CellRenderer:
                 code = highlight(cell.source, PythonLexer(), HtmlFormatter(nowrap=True))
                 yield _pre_block("deck-code", Markup(code))
             if "remove-output" not in tags:
-                yield from map(self.output, _with_streams_joined(cell.outputs))
+                for kind, outputs in groupby(cell.outputs, lambda output: output.output_type):
+                    if kind == "stream":  # a kernel may split printed text in the middle of a line
+                        yield _printed_html("".join(output.text for output in outputs))
+                    else:
+                        yield from map(self.output, outputs)
 
     def output(self, output: Any) -> Markup:
         """Render one output of a code cell, in the richest form that works without a kernel."""
         if output.output_type == "error":
             return _printed_html("\n".join(output.traceback))
-        if output.output_type == "stream":
-            return _printed_html(output.text)
         if html := output.data.get("text/html"):
             return Markup('<div class="deck-output">{}</div>').format(Markup(html))
         if picture := _data_url(output.data):
@@ -181,17 +178,6 @@ def _data_url(bundle: dict[str, str]) -> str | None:
                 data = base64.b64encode(data.encode()).decode()
             return f"data:{kind};base64,{data}"
     return None
-
-
-def _with_streams_joined(outputs: list[Any]) -> list[Any]:
-    """Merge consecutive printed outputs, which a kernel may split in the middle of a line."""
-    joined: list[Any] = []
-    for output in outputs:
-        if joined and output.output_type == joined[-1].output_type == "stream":
-            joined[-1] = type(output)(output, text=joined[-1].text + output.text)
-        else:
-            joined.append(output)
-    return joined
 
 
 def _printed_html(text: str) -> Markup:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Exit, Option
 
@@ -57,7 +57,9 @@ def grade(
     timeout: Annotated[
         float, Option(min=0.1, max=86400, help="CPU seconds for each cell and answer.")
     ] = 30,
-    memory: Annotated[int, Option(min=128, help="Megabytes for a student's code.")] = 1024,
+    memory_mb: Annotated[
+        int, Option("--memory", min=128, help="Megabytes for a student's code.")
+    ] = 1024,
     late_penalty: Annotated[
         float | None, Option(min=0, max=100, help="Per cent off a late score.")
     ] = None,
@@ -90,33 +92,17 @@ def grade(
     load_tvm_without_torch()
     from mlckit.classroom.run import Options, grade_class
 
-    def if_given(name: str) -> Any:
-        """Return an option's value, or None for a default, so that --out's saved value stays."""
-        source = context.get_parameter_source(name)
-        return None if source and source.name == "DEFAULT" else context.params[name]
-
-    options = Options(
-        paths=paths or (),
-        exercises=exercise_ids(exercises),
-        chapter=chapter,
-        source=source,
-        target=if_given("target"),
-        seed=seed,
-        timeout=if_given("timeout"),
-        memory_mb=if_given("memory"),
-        jobs=jobs,
-        scheduler=scheduler,
-        out=out,
-        late_penalty=late_penalty,
-        gradebook=gradebook,
-        column=column,
-        scale=if_given("scale"),
-        leaderboard=leaderboard,
-        add=add,
-        encoding=encoding,
-        groups=groups,
-        trust_submissions=trust_submissions,
-    )
+    # An option that is left at its default must not replace the value that --out remembers.
+    given = {
+        name: value
+        for name, value in context.params.items()
+        if (origin := context.get_parameter_source(name)) and origin.name != "DEFAULT"
+        if name != "exercises"
+    }
+    ids = tuple(exercise_ids(exercises))
+    if ids or chapter is not None:  # the two together make one choice
+        given.update(exercises=ids, chapter=chapter)
+    options = Options(paths or (), given, jobs, scheduler, out, leaderboard, add, trust_submissions)
     try:
         # What an exercise prints must stay out of the JSON.
         with usage_errors(), redirect_stdout(sys.stderr):

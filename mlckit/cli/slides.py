@@ -29,8 +29,8 @@ def slides(
         if run:
             with progress_bar(len(notebook.cells), "Running") as advance:
                 run_notebook(notebook, path, advance)
-        deck = make_deck(notebook, path)
-        write_atomically(out, deck.html.encode(errors="replace"))
-    for source in deck.missing_pictures:
+        page, missing_pictures = make_deck(notebook, path)
+        write_atomically(out, page.encode(errors="replace"))
+    for source in missing_pictures:
         say(f"Left out the picture {source}. Save it beside the notebook.", error=True)
     say(f"Open {out} in a browser. The arrow keys turn the slides.")

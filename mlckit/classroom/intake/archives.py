@@ -20,7 +20,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import IO
 
@@ -94,24 +94,20 @@ class Entry:
             self.os_error = error
 
 
-@dataclass
 class _Budget:
     """The remaining file count and size allowed for an archive and the archives inside it."""
 
-    entries: int
-    megabytes: int
-
-    def __post_init__(self) -> None:
-        limit = f"{self.entries:,} files or {self.megabytes:,} MB unpacked"
-        self._refusal = f"The archive is over the limit of {limit}."
-        self._bytes = self.megabytes * MB
+    def __init__(self, entries: int, megabytes: int) -> None:
+        self._limit = f"{entries:,} files or {megabytes:,} MB unpacked"
+        self._entries = entries
+        self._bytes = megabytes * MB
 
     def spend(self, entries: int, size: int) -> None:
         """Deduct files and bytes from the budget. Raise Unreadable if it is exceeded."""
-        self.entries = self.entries - entries
-        self._bytes = self._bytes - size
-        if self.entries < 0 or self._bytes < 0:
-            raise Unreadable(self._refusal)
+        self._entries -= entries
+        self._bytes -= size
+        if self._entries < 0 or self._bytes < 0:
+            raise Unreadable(f"The archive is over the limit of {self._limit}.")
 
 
 @dataclass(frozen=True)
@@ -175,22 +171,22 @@ class FileOpener:
             found = _zip_members(partial(self._zip, path), budget, self._encoding)
         else:
             found = _tar_members(path, budget, self._encoding, self._spool)
-        top = Entry(root.name, root.where, children={})
+        top: dict[str, Entry] = {}
         environments = tuple(m.name[:-10] for m in found if m.name.endswith("/pyvenv.cfg"))
         for member in (m for m in found if not m.name.startswith(environments)):
             parts = _path_parts(member.name)
-            kept = next((parts[:n] for n, part in enumerate(parts) if _is_junk(part)), parts)
+            kept = list(takewhile(lambda part: not _is_junk(part), parts))
             is_file = kept == parts and not member.is_dir and 0 < len(parts) <= MAX_FOLDER_DEPTH
-            folder = _make_folders(top, kept[:-1] if is_file else kept[:MAX_FOLDER_DEPTH])
+            folder = _make_folders(
+                top, root.where, kept[:-1] if is_file else kept[:MAX_FOLDER_DEPTH]
+            )
             if is_file:
-                entry = Entry(parts[-1], f"{folder.where}/{parts[-1]}", member.size)
-                entry.saved = member.saved
-                entry.is_in_archive = True
+                where = "/".join([root.where, *parts])
+                entry = Entry(parts[-1], where, member.size, saved=member.saved, is_in_archive=True)
                 with entry.recording_errors():
                     self._open_member(entry, member, depth, budget)
-                assert folder.children is not None
-                folder.children[entry.name] = entry
-        root.children = top.children
+                folder[entry.name] = entry
+        root.children = top
 
     def _open_member(self, entry: Entry, member: _Member, depth: int, budget: _Budget) -> None:
         """Make a member's entry readable, or list its contents if it is a nested archive."""
@@ -284,7 +280,7 @@ def _tar_members(
     A compressed tar file has no random access, so it is read once from start to end.
     """
     infos = []
-    openers = list[Callable[[], IO[bytes]]]()
+    openers: list[Callable[[], IO[bytes]]] = []
     with _as_unreadable("The tar file is damaged"):
         archive = tarfile.open(path, encoding="utf-8")  # noqa: SIM115 (closed below)
     with archive:
@@ -343,13 +339,13 @@ def _path_parts(name: str) -> list[str]:
     return [part for part in parts if part not in ("", ".", "..")]
 
 
-def _make_folders(folder: Entry, parts: list[str]) -> Entry:
-    """Return the subfolder at `parts`, creating the entries along the way."""
+def _make_folders(children: dict[str, Entry], where: str, parts: list[str]) -> dict[str, Entry]:
+    """Return the children of the subfolder at `parts`, creating the entries along the way."""
     for part in parts:
-        assert folder.children is not None
-        child = folder.children.get(part)
-        if child is None or child.children is None:
-            child = Entry(part, f"{folder.where}/{part}", children={}, is_in_archive=True)
-            folder.children[part] = child
-        folder = child
-    return folder
+        where += f"/{part}"
+        inside = children[part].children if part in children else None
+        if inside is None:
+            inside = {}
+            children[part] = Entry(part, where, children=inside, is_in_archive=True)
+        children = inside
+    return children

@@ -97,10 +97,16 @@ def feedback_name(where: str, system: str, id: str) -> str | None:
     return None
 
 
-def original_name(file: str) -> tuple[str, int]:
-    """Split off a copy number: `work-2.py` and `work (2).py` both give `("work.py", 2)`."""
+def original_name(file: str) -> str:
+    """Remove a copy number: `work-2.py` and `work (2).py` both give `work.py`."""
     found = _NUMBERED.fullmatch(file)
-    return (found[1] + found[3], int(found[2] or 0)) if found else (file, 0)
+    return found[1] + found[3] if found else file
+
+
+def copy_number(file: str) -> int:
+    """Return the number that `original_name` removes, or 0 if there is none."""
+    found = _NUMBERED.fullmatch(file)
+    return int(found[2] or 0) if found else 0
 
 
 @dataclass(frozen=True)
@@ -212,8 +218,7 @@ class _WorkFinder:
         uploads = [FoundWork(owner, entry) for entry, owner in owners.items()]
         others = [entry for entry in entries if entry not in owners and not _is_handout(entry)]
         modules = {e.stem: e for e in others if e.children or e.name.endswith(".py")}
-        imports = {entry: _direct_imports(entry, modules) for entry in others}
-        imported = {helper for helpers in imports.values() for helper in helpers}
+        imported = {helper for entry in others for helper in _direct_imports(entry, modules)}
         if len(others) - len(imported) > 1 or uploads:
             # In a class, a module with an answer is someone's work, which nobody else may borrow.
             imported = {e for e in imported if not self._answer.search(_code_of(e))}
@@ -268,9 +273,11 @@ def _is_handout(entry: Entry) -> bool:
 
 def _without_checkpoints(children: dict[str, Entry]) -> list[Entry]:
     """Return a folder's entries without Jupyter's checkpoint copies of them."""
-    copies = (name for name in children if "-checkpoint." in name)
-    spare = {name for name in copies if name.replace("-checkpoint.", ".") in children}
-    return [entry for name, entry in children.items() if name not in spare]
+    return [
+        entry
+        for name, entry in children.items()
+        if "-checkpoint." not in name or name.replace("-checkpoint.", ".") not in children
+    ]
 
 
 def _code_of(entry: Entry) -> str:

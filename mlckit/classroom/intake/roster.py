@@ -12,7 +12,12 @@ from pathlib import Path, PurePosixPath
 
 from mlckit.classroom.intake.archives import ARCHIVE
 from mlckit.classroom.intake.cells import is_code
-from mlckit.classroom.intake.downloads import IdMatcher, original_name, with_group_number
+from mlckit.classroom.intake.downloads import (
+    IdMatcher,
+    copy_number,
+    original_name,
+    with_group_number,
+)
 from mlckit.classroom.intake.uploads import (
     OVER_THE_LIMIT,
     SINGLE_FILE,
@@ -67,7 +72,7 @@ class Submission:
 
 
 def submissions(
-    uploads: Uploads, fits: IdMatcher | None = None, is_group: Callable[[str], bool] | None = None
+    uploads: Uploads, fits: IdMatcher | None = None, is_group: Callable[[str], object] | None = None
 ) -> tuple[list[Submission], list[str]]:
     """Return a submission for each student, and warnings for the instructor.
 
@@ -84,21 +89,18 @@ def submissions(
             who = owner.name
         by_student.setdefault((owner.system, who), []).append(upload)
 
-    earlier_downloads = {_download_folder(upload) for upload in given if upload.result}
+    earlier_downloads = {upload.download for upload in given if upload.result}
     found = []
     for own in by_student.values():
         ordered = _oldest_first(own, earlier_downloads)
         work = _combine_uploads(uploads, ordered)
         # Several downloads may hold the same upload. Which is named must not depend on their order.
         named = next(upload for upload in reversed(ordered) if upload.where == work.where)
-        found.append(replace(work, where=min(upload.where for upload in own if upload == named)))
+        work.where = min(upload.where for upload in own if upload == named)
+        found.append(work)
         notes += (f"{work.student}: {warning}" for warning in _order_warnings(own, ordered))
-    firsts = [own[0].where for own in by_student.values()]
-    return _with_unique_names(found, firsts), notes
-
-
-def _download_folder(upload: Upload) -> Path:
-    return Path(upload.where).parent
+    _make_names_unique(found, [own[0].where for own in by_student.values()])
+    return found, notes
 
 
 def _oldest_first(given: Sequence[Upload], earlier_downloads: Collection[Path]) -> list[Upload]:
@@ -152,9 +154,9 @@ def _is_older_than(new: Upload, kept: Upload, earlier_downloads: Collection[Path
     if new.owner.upload != kept.owner.upload:
         return new.owner.upload < kept.owner.upload
     if kept.result:  # a format-1 result is dated when it was graded, and it covers earlier uploads
-        was_graded = _download_folder(new) in {*earlier_downloads} - {_download_folder(kept)}
+        was_graded = new.download in earlier_downloads and new.download != kept.download
         return was_graded and not new.owner.upload and not _is_dated_before(kept, new)
-    is_beside_it = _download_folder(new) == _download_folder(kept) and new.where != kept.where
+    is_beside_it = new.download == kept.download and new.where != kept.where
     return not is_beside_it and _is_dated_before(new, kept)
 
 
@@ -172,7 +174,7 @@ def _order_warnings(given: Sequence[Upload], ordered: Sequence[Upload]) -> Itera
     newest = ordered[-1]
     if newest.owner.upload:
         return
-    beside_it = [upload for upload in given if _download_folder(upload) == _download_folder(newest)]
+    beside_it = [upload for upload in given if upload.download == newest.download]
     others = [upload for upload in given if upload not in beside_it]
     if others:
         yield f"{newest.where} was taken as newer than {others[-1].where}."
@@ -183,10 +185,8 @@ def _order_warnings(given: Sequence[Upload], ordered: Sequence[Upload]) -> Itera
 def _combine_uploads(uploads: Uploads, ordered: Sequence[Upload]) -> Submission:
     """Merge one student's uploads, oldest first. The newest of each name replaces the rest."""
     newest = ordered[-1]
-    work = Submission(
-        uploads, newest.owner.name, newest.where, newest.owner.system, newest.owner.id
-    )
-    work.late = newest.owner.late  # Canvas says this of the whole submission as it stands
+    owner = newest.owner  # Canvas says whether the whole submission is late, as it now stands
+    work = Submission(uploads, owner.name, newest.where, owner.system, owner.id, owner.late)
     work.result = next((upload.result for upload in ordered if upload.result), None)
     if newest.result:
         return replace(work, has_only_a_result=True)
@@ -212,21 +212,21 @@ def _combine_uploads(uploads: Uploads, ordered: Sequence[Upload]) -> Submission:
         for path, file in upload.files.items():
             place = name if path == SINGLE_FILE else path
             work.files[place] = file
-            work.ages[place] = 100 * age + original_name(PurePosixPath(place).name)[1]
+            work.ages[place] = 100 * age + copy_number(PurePosixPath(place).name)
     return work
 
 
 def _downloads_before(ordered: Sequence[Upload], position: int) -> int:
     """Count the downloads before the one at `position`. A repeated path starts a new download."""
     pairs = pairwise(ordered[: position + 1])
-    return sum(_download_folder(a) != _download_folder(b) or a.where == b.where for a, b in pairs)
+    return sum(a.download != b.download or a.where == b.where for a, b in pairs)
 
 
 def _name_of(upload: Upload) -> str:
     """Return an upload's file name, without the number that Canvas adds to a resubmission."""
     owner = upload.owner
     if owner.system == "canvas":
-        return original_name(owner.file)[0]
+        return original_name(owner.file)
     return owner.file or Path(upload.where).name
 
 
@@ -240,15 +240,13 @@ def _replaces(later: Upload, upload: Upload) -> bool:
     return upload.owner.file == _name_of(upload)
 
 
-def _with_unique_names(found: Sequence[Submission], firsts: Sequence[str]) -> list[Submission]:
+def _make_names_unique(found: Sequence[Submission], firsts: Sequence[str]) -> None:
     """Make duplicate student names unique, by adding the id or the path of the first upload."""
     counts = Counter(work.student for work in found)
     taken: Counter[str] = Counter()
-    named = []
     for work, first in zip(found, firsts, strict=True):
-        name = work.student
-        if counts[name] > 1:
-            name = f"{name} ({work.id or last_two_parts(first)})"
-        taken[name] += 1
-        named.append(replace(work, student=f"{name} {taken[name]}" if taken[name] > 1 else name))
-    return named
+        if counts[work.student] > 1:
+            work.student += f" ({work.id or last_two_parts(first)})"
+        taken[work.student] += 1
+        if taken[work.student] > 1:
+            work.student += f" {taken[work.student]}"

@@ -8,7 +8,7 @@ no partial upload. The field names of `Upload`, `File` and `Owner` are keys in t
 import hashlib
 import json
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -55,6 +55,11 @@ class Upload:
     student: str = field(default="", compare=False)  # without an id, their first upload's path
     fault: str = ""  # why this machine could not read it or keep it
     result: File | None = None  # in place of the files, from a release that did not keep those
+
+    @property
+    def download(self) -> Path:
+        """The folder or the archive in which the upload was given."""
+        return Path(self.where).parent
 
 
 def is_too_large(sizes: Sequence[int]) -> bool:
@@ -137,15 +142,13 @@ class Uploads:
             lambda where, owner: owner.name,
         ]
         for match_key in match_keys:
-            candidates: dict[str, set[str]] = {}
+            candidates = defaultdict(set)
             for upload in known:
-                candidates.setdefault(match_key(upload.where, upload.owner), set()).add(
-                    upload.student
-                )
+                candidates[match_key(upload.where, upload.owner)].add(upload.student)
             given = [match_key(each.entry.where, each.owner) for each in found]
             counts = Counter(given)
             for position, value in enumerate(given):
-                if counts[value] == 1 and len(candidates.get(value, ())) == 1:
+                if counts[value] == len(candidates[value]) == 1:
                     students.setdefault(position, *candidates[value])
         return [students.get(n, each.entry.where) for n, each in enumerate(found)]
 

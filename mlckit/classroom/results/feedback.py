@@ -73,7 +73,7 @@ def feedback_file(name: str, result: Result, page: str) -> bytes | None:
         return zipped({"feedback.html": html})
     if suffix in _TAR_COMPRESSION:
         return _in_a_tar_file(html, _TAR_COMPRESSION[suffix])
-    sections = list(_text_sections(result))
+    sections = _text_sections(result)
     if suffix == ".ipynb":
         return _as_notebook(sections)
     text = "\n\n".join(f"{heading}\n\n{body}".strip() for heading, body in sections)
@@ -137,7 +137,7 @@ def _wrap(*paragraphs: str) -> str:
     return "\n".join(wrapped)
 
 
-def _as_notebook(sections: list[tuple[str, str]]) -> bytes:
+def _as_notebook(sections: Iterator[tuple[str, str]]) -> bytes:
     """Return the sections as a notebook of Markdown cells, with each body in a code fence."""
     cells: list[object] = []
     for heading, body in sections:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mlckit.classroom.results.people import People, Person
+from mlckit.classroom.results.people import Match, People, Person
 from mlckit.classroom.results.result import Result
 from mlckit.classroom.results.sheets import (
     FORMATS,
@@ -54,10 +54,10 @@ class Gradebook:
         wanted = ", or ".join(each.known_by for each in FORMATS)
         self._path = path
         self._scale = scale
-        self._sheet = sheet = read_sheet(path, lambda s: bool(_detect_format(s)), wanted, encoding)
+        self._sheet = sheet = read_sheet(path, _detect_format, wanted, encoding)
         self.notes = encoding_notes(path, sheet)
         self._format, self._id_column = _detect_format(sheet) or (FORMATS[0], 0)
-        self._titles = list(map(plain_title, sheet.row(sheet.header)))
+        self._titles = sheet.titles
         self._column = self._find_column(column)
         ids = {n: found for n in sheet.body if (found := self._id_in(n))}
         if repeated := [id for id, count in Counter(ids.values()).items() if count > 1]:
@@ -73,7 +73,7 @@ class Gradebook:
             wanted = "group_name, and canvas_user_id or name"
             listing = read_sheet(groups, lambda s: all(_group_columns(s)), wanted, encoding)
             self.notes += encoding_notes(groups, listing)
-            people = _with_groups(People(people, self._format), self._format, listing)
+            people = _with_groups(People(people, self._format), listing)
         self.people = People(people, self._format, anonymous)
 
     def fill(
@@ -82,14 +82,11 @@ class Gradebook:
         """Write the scores into the sheet. `earlier` is the copy that the last run filled."""
         sheet = self._sheet
         comma = self._uses_decimal_comma()
-        (owners, warnings) = self._results_by_person(results)
+        matches = self.people.match(results)
+        owners, warnings = _results_by_person(results, matches)
         filled = []
         for person, result in owners.items():
-            who = (
-                _describe_result(result)
-                if person.id == result.id or not person.group
-                else _describe_person(person)
-            )
+            who = result.label if person.id == result.id or not person.group else person.label
             cells = self._cells(person.row)
             if sheet.row(person.row)[self._column].upper() == "EX":
                 warnings.append(f"Left excused: {who}.")
@@ -111,12 +108,10 @@ class Gradebook:
                 text = str(score).replace(".", ",") if comma else str(score)
                 sheet.put(person.row, self._column, text)
                 filled.append(person.row)
-        matched = {person for match in self.people.match(results) for person in match.people}
-        absent = (p for p in self.people.all if p not in matched)
-        real = (person for person in absent if plain_title(person.name) not in _TEST_STUDENT)
-        warnings += [
-            f"No submission, so left as it was: {_describe_person(person)}." for person in real
-        ]
+        matched = {person for match in matches for person in match.people}
+        for person in self.people.all:
+            if person not in matched and plain_title(person.name) not in _TEST_STUDENT:
+                warnings.append(f"No submission, so left as it was: {person.label}.")
         if results and self._points_possible not in (0, results[0].max_score) and not self._scale:
             warnings.append(
                 f"The gradebook's column is out of {self._points_possible:g}, but these scores "
@@ -125,29 +120,6 @@ class Gradebook:
             )
         warnings += self._format.header_warnings(self._titles)
         return FilledGradebook(sheet.to_bytes(), len(filled), warnings, self._column_alone(filled))
-
-    def _results_by_person(
-        self, results: Sequence[Result]
-    ) -> tuple[dict[Person, Result], list[str]]:
-        """Return each person's result, and a warning for each result that matches no row.
-
-        A student's own submission takes priority over their group's.
-        """
-        matches = self.people.match(results)
-        owners = dict[Person, Result]()
-        warnings = []
-        claims = Counter((person, m.is_group) for m in matches for person in m.people)
-        for result, match in zip(results, matches, strict=True):
-            people = [p for p in match.people if not (match.is_group and claims[p, False])]
-            clash = any(claims[person, match.is_group] > 1 for person in people)
-            if clash or not match.people:
-                why = "two submissions match one row" if clash else match.why_not
-                warnings.append(
-                    f"Not in the gradebook: {_describe_result(result)}, with {result.total}; {why}."
-                )
-            else:
-                owners |= dict.fromkeys(people, result)
-        return owners, warnings
 
     def _column_alone(self, filled: Sequence[int]) -> bytes | None:
         """Return the filled rows, with only the identifying columns and the score column."""
@@ -220,9 +192,30 @@ class Gradebook:
         return Person(row, id, tuple(names), group)
 
 
+def _results_by_person(
+    results: Sequence[Result], matches: Sequence[Match]
+) -> tuple[dict[Person, Result], list[str]]:
+    """Return each person's result, and a warning for each result that matches no row.
+
+    A student's own submission takes priority over their group's.
+    """
+    owners = {}
+    warnings = []
+    claims = Counter((person, m.is_group) for m in matches for person in m.people)
+    for result, match in zip(results, matches, strict=True):
+        people = [p for p in match.people if not (match.is_group and claims[p, False])]
+        clash = any(claims[person, match.is_group] > 1 for person in people)
+        if clash or not match.people:
+            why = "two submissions match one row" if clash else match.why_not
+            warnings.append(f"Not in the gradebook: {result.label}, with {result.total}; {why}.")
+        else:
+            owners.update(dict.fromkeys(people, result))
+    return owners, warnings
+
+
 def _detect_format(sheet: Sheet) -> tuple[Format, int] | None:
     """Return the sheet's format and its id column, or None if `sheet.header` is not a header."""
-    titles = list(map(plain_title, sheet.row(sheet.header)))
+    titles = sheet.titles
     if sum(map(bool, titles)) > 1:
         for each in FORMATS:
             if (column := each.id_column(sheet, titles)) is not None:
@@ -232,27 +225,21 @@ def _detect_format(sheet: Sheet) -> tuple[Format, int] | None:
 
 def _group_columns(sheet: Sheet) -> tuple[list[int], list[int]]:
     """Return the columns that may name a group, and those that may identify its member."""
-    titles = list(enumerate(map(plain_title, sheet.row(sheet.header))))
+    titles = list(enumerate(sheet.titles))
     group = [n for n, title in titles if _GROUP.fullmatch(title)]
     ids = [n for n, title in titles if title in ("canvas_user_id", "id")]
     return group, ids + [n for n, title in titles if _PERSON.fullmatch(title) and n not in group]
 
 
-def _with_groups(people: People, format: Format, sheet: Sheet) -> list[Person]:
+def _with_groups(people: People, sheet: Sheet) -> list[Person]:
     """Return the people with their groups set from a sheet, such as a Canvas group export."""
     groups = {}
     (group, *_), who = _group_columns(sheet)
     for cells in map(sheet.row, sheet.body):
         named = next(filter(None, (cells[n] for n in who)), "")
-        found = people.find_by_name(named) or people.find_by_name(format.id_in(named) or named)
+        found = people.find_by_name(named) or people.find_by_name(
+            people.format.id_in(named) or named
+        )
         if len(found) == 1:
             groups[found[0]] = cells[group]
     return [replace(person, group=groups.get(person, person.group)) for person in people.all]
-
-
-def _describe_result(result: Result) -> str:
-    return f"{result.name} ({result.id})" if result.id else result.student
-
-
-def _describe_person(person: Person) -> str:
-    return f"{person.name} ({person.id})"

@@ -6,14 +6,14 @@ longer counts. If code changes, the row still counts, with a warning.
 """
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlckit.classroom.results.people import People, Person
 from mlckit.classroom.results.result import Result
-from mlckit.classroom.results.sheets import Sheet, as_number, encoding_notes, read_sheet
+from mlckit.classroom.results.sheets import as_number, encoding_notes, read_sheet
 from mlckit.classroom.results.state import RunState
 from mlckit.classroom.runner.settings import TOTAL, digest
 from mlckit.grading.grade import Grade
@@ -75,17 +75,15 @@ class OverrideVersions:
 def read_overrides(path: Path, encoding: str | None) -> tuple[list[Override], list[str]]:
     """Return the rows, and any note on the file's encoding. Raise ValueError for a bad row."""
 
-    def header(sheet: Sheet) -> list[str]:
-        return [cell.lower() for cell in sheet.row(sheet.header)]
-
     needed = {"student", "score"}
-    sheet = read_sheet(path, lambda s: needed <= {*header(s)}, "student and score", encoding)
+    sheet = read_sheet(path, lambda s: needed <= {*s.titles}, "student and score", encoding)
+    titles = sheet.titles
     overrides = []
     for number in sheet.body:
-        row = dict.fromkeys(COLUMNS, "") | dict(zip(header(sheet), sheet.row(number), strict=False))
+        row = defaultdict(str, zip(titles, sheet.row(number), strict=False))
         place = f"{path}, row {number + 1}"
         score = as_number(row["score"])
-        if any(sheet.row(number)[len(header(sheet)) :]):
+        if any(sheet.row(number)[len(titles) :]):
             raise ValueError(f"{place} has more cells than the header. Quote a cell with a comma.")
         if not row["student"]:
             raise ValueError(f"{place} names no student.")
@@ -97,25 +95,25 @@ def read_overrides(path: Path, encoding: str | None) -> tuple[list[Override], li
         if row["late"].lower() not in _YES_OR_NO:
             raise ValueError(f"{place}: late must be yes, no or empty, but is {row['late']!r}.")
         late = _YES_OR_NO[row["late"].lower()]
-        who = row["student"]
-        exercise = row["exercise"]
-        overrides.append(Override(place, who, exercise, score, late, row["note"], removes))
+        overrides.append(
+            Override(place, row["student"], row["exercise"], score, late, row["note"], removes)
+        )
     return overrides, encoding_notes(path, sheet)
 
 
 def removed_students(
-    results: Sequence[Result], overrides: Sequence[Override], people: People | None
+    results: Sequence[Result], overrides: Sequence[Override], people: People
 ) -> set[str]:
     """Return the names of the submissions that the overrides remove from the class."""
     removals = (override for override in overrides if override.removes)
-    found = (_matching_results(override, list(results), people) for override in removals)
+    found = (_matching_results(override, results, people) for override in removals)
     return {matched[0].student for matched in found if len(matched) == 1 and matched[0].file}
 
 
 def apply_overrides(
     results: Sequence[Result],
     overrides: Sequence[Override],
-    people: People | None,
+    people: People,
     versions: OverrideVersions,
     written: Collection[str],
 ) -> tuple[list[Result], list[str]]:
@@ -126,8 +124,8 @@ def apply_overrides(
     """
     adjusted = {(result.student, result.id): result for result in results}
     warnings = []
-    scored_at: dict[tuple[str, str, str], str] = {}  # the row that last scored each answer
-    unused: list[tuple[Override, tuple[str, str]]] = []
+    scored_at: dict[object, str] = {}  # the row that last scored each student's exercise
+    unused = []
     # A member's own result starts from the group's, so the groups' overrides go first.
     for override in sorted(overrides, key=lambda each: not any(map(each.refers_to, results))):
         exercise = override.exercise
@@ -145,16 +143,18 @@ def apply_overrides(
         if has_changed and exercise in written:
             if override.score is not None:
                 result = replace(result, rewritten=result.rewritten | {exercise})
-            adjusted[who] = result
             unused.append((override, who))
-            continue
-        adjusted[who] = _apply_override(override, result)
-        if override.score is not None:
-            reasons = _score_warnings(
-                override, result, has_changed, scored_at.get((*who, exercise))
-            )
-            warnings += [f"{override.place}: {why}. It was used; is it meant?" for why in reasons]
-            scored_at[(*who, exercise)] = override.place
+        else:
+            if override.score is not None:
+                result = replace(result, overrides=result.overrides | {exercise: override.score})
+                earlier_row = scored_at.get((who, exercise))
+                for why in _score_warnings(override, result, has_changed, earlier_row):
+                    warnings.append(f"{override.place}: {why}. It was used; is it meant?")
+                scored_at[who, exercise] = override.place
+            if override.note:
+                notes = (*result.comments.get(exercise, ()), override.note)
+                result = replace(result, comments=result.comments | {exercise: notes})
+        adjusted[who] = result
     warnings += [
         f"{override.place} was not used: {who[0]} has changed the answer to {override.exercise} "
         "since. Read it in written.html, and then change that row or add a new one."
@@ -162,17 +162,6 @@ def apply_overrides(
         if override.exercise not in adjusted[who].overrides
     ]
     return list(adjusted.values()), warnings
-
-
-def _apply_override(override: Override, result: Result) -> Result:
-    """Return the result with a row's score and note added."""
-    exercise = override.exercise
-    if override.score is not None:
-        result = replace(result, overrides=result.overrides | {exercise: override.score})
-    if override.note:
-        notes = (*result.comments.get(exercise, ()), override.note)
-        result = replace(result, comments=result.comments | {exercise: notes})
-    return result
 
 
 def _score_warnings(
@@ -190,21 +179,23 @@ def _score_warnings(
 
 
 def _matching_results(
-    override: Override, results: list[Result], people: People | None
+    override: Override, results: Sequence[Result], people: People
 ) -> list[Result]:
     """Return the results that a row may refer to, using the gradebook's names if it has any."""
     matched = [result for result in results if override.refers_to(result)]
-    if not results or not people or not (persons := people.find_by_name(override.student)):
+    if not results or not (persons := people.find_by_name(override.student)):
         return matched
     matches = list(zip(results, people.match(results), strict=True))
     groups = [result for result, match in matches if match.is_group]
     for person in persons:
         own = [r for r, match in matches if person in match.people and not match.is_group]
         own += [
-            r for r in matched if (r.system, r.id) == (people.system, person.id) and r not in groups
+            r
+            for r in matched
+            if (r.system, r.id) == (people.format.system, person.id) and r not in groups
         ]
         group = next((r for r, match in matches if person in match.people), None)
-        matched += own[:1] or [_without_an_upload(person, people.system, group, results[0])]
+        matched += own[:1] or [_without_an_upload(person, people.format.system, group, results[0])]
     return list({(result.student, result.id): result for result in matched}.values())
 
 
@@ -221,17 +212,17 @@ def _without_an_upload(person: Person, system: str, group: Result | None, like: 
 
 def _why_not_used(override: Override, matched: Sequence[Result]) -> str:
     """Return the reason why a row cannot be applied, or "" if it can."""
+    student = override.student
     if not matched:
-        return f"no submission is from {override.student}, and no gradebook has a row for them"
+        return f"no submission is from {student}, and no gradebook has a row for them"
     if len(matched) > 1:
-        names = listed(f"{r.name} ({r.id})" if r.id else r.student for r in matched)
-        return f"{override.student} could be {names}. Write the name or id that only one has"
-    if override.removes and not matched[0].file:
-        return f"{override.student} has no submission of their own to remove"
-    if override.exercise not in (TOTAL, *(grade.id for grade in matched[0].grades)):
+        names = listed(result.label for result in matched)
+        return f"{student} could be {names}. Write the name or id that only one has"
+    (result,) = matched
+    if override.removes and not result.file:
+        return f"{student} has no submission of their own to remove"
+    if override.exercise not in (TOTAL, *(grade.id for grade in result.grades)):
         return f"{override.exercise} is not being graded"
-    if override.score is None and not (
-        matched[0].file or matched[0].answered or matched[0].overrides
-    ):
-        return f"{override.student} has no submission, so the row needs a score"
+    if override.score is None and not (result.file or result.answered or result.overrides):
+        return f"{student} has no submission, so the row needs a score"
     return ""

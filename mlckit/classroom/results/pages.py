@@ -3,13 +3,12 @@
 import statistics
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, get_args
 
 from mlckit.classroom.results.feedback import remarks
 from mlckit.classroom.results.result import Result, protections_of, shown_score
 from mlckit.classroom.results.sheets import write_table
-from mlckit.classroom.runner.settings import TOTAL, Answer, Record
+from mlckit.classroom.runner.settings import Answer, Record
 from mlckit.core.display import render
 from mlckit.grading.cases import has_right_values
 from mlckit.grading.catalogue import Source
@@ -31,12 +30,12 @@ _NOT_TIMED = "It is new. Pass --leaderboard to time it."
 
 
 def written_answers(
-    sources: Sequence[Source], results: Sequence[Result], record_of: Callable[[Result], Record]
+    sources: Sequence[Source], results: Sequence[Result], record_of: Callable[[str, str], Record]
 ) -> str:
     """Return the page that shows each written question with every student's answer."""
     answers: dict[str, list[object]] = {source.id: [] for source in sources}
     for result in (result for result in results if result.file):
-        record = record_of(result)
+        record = record_of(*result.uploader)
         for grade in (grade for grade in result.marks if grade.id in answers):
             answer = record.exercises.get(grade.id, Answer(grade))
             answers[grade.id].append((result, grade, answer_html(answer.prose, answer.pictures)))
@@ -52,15 +51,6 @@ def protection_summary(results: Sequence[Result]) -> str:
     active, inactive = ([name for name in held if held[name] == on] for on in (True, False))
     warning = f" NOT active: {', '.join(inactive)}." if inactive else ""
     return f"Protections: {', '.join(active)}.{warning}"
-
-
-@dataclass(frozen=True)
-class Mistake:
-    """A kind of finding, with the number of students who got it and its most common cause."""
-
-    name: str
-    count: int
-    example: str
 
 
 def overview(
@@ -115,36 +105,38 @@ class ScoreTable:
 
     def __init__(self, results: Sequence[Result]) -> None:
         self._rows = [(result, result.marks) for result in results]
-        self._style: Callable[[Grade], str] = _in_full
+        self._form = "full"
         names = (_width(grade.id) for grade in results[0].grades)
         self.is_dense = (
             sum(width + _PADDING for width in map(max, names, self._widths())) > _TABLE_WIDTH
         )
         if self.is_dense:
-            for style in (_short, _rounded, _glyph):
-                self._style = style
+            for form in ("short", "rounded", "symbols"):
+                self._form = form
                 if sum(max(_NARROWEST, width + 4) for width in self._widths()) <= _TABLE_WIDTH:
                     break
 
     def cell(self, result: Result, grade: Grade) -> str:
         """Return the text for one score. An overridden number gets a star, but a symbol none."""
-        is_starred = grade.id in result.overrides and self._style is not _glyph
-        return self._style(grade) + ("*" if is_starred else "")
+        if self._form == "symbols" or (self._form != "full" and grade.status in UNSCORED):
+            return GLYPHS[grade.status]
+        text = round_score(round(grade.score, 1)) if self._form == "rounded" else shown_score(grade)
+        return f"{text}*" if grade.id in result.overrides else str(text)
 
     @property
     def notes(self) -> list[str]:
         """The legend for the symbols that the table uses."""
-        used = {self._style(grade) for _, marks in self._rows for grade in marks}
+        used = {self.cell(result, grade) for result, marks in self._rows for grade in marks}
         signs = [f"{glyph} {status}" for status, glyph in GLYPHS.items() if glyph in used]
-        if self._style is not _glyph and any(r.overrides.keys() - {TOTAL} for r, _ in self._rows):
+        if any("*" in text for text in used):
             signs.append("* set in overrides.csv")
-        advice = [_HOVER_ADVICE] if self._style in (_rounded, _glyph) else []
+        advice = [_HOVER_ADVICE] if self._form in ("rounded", "symbols") else []
         return [", ".join(signs), *advice] if signs else advice
 
-    def _widths(self) -> list[float]:
-        """Return the width in pixels of each exercise's widest score."""
+    def _widths(self) -> Iterator[float]:
+        """Yield the width in pixels of each exercise's widest score."""
         rows = ([_width(self.cell(result, g)) for g in marks] for result, marks in self._rows)
-        return list(map(max, zip(*rows, strict=True)))
+        return map(max, zip(*rows, strict=True))
 
 
 class Place(NamedTuple):
@@ -189,38 +181,18 @@ def _mean(scores: Sequence[float]) -> float | str:
     return round_score(statistics.mean(scores)) if scores else "–"
 
 
-def _common_mistakes(grades: Sequence[Grade]) -> list[Mistake]:
-    """Count the kinds of each student's first finding. Later findings are often its symptoms."""
+def _common_mistakes(grades: Sequence[Grade]) -> Iterator[tuple[str, int, str]]:
+    """Yield the commonest kinds of first finding, each with its count and its commonest cause.
+
+    A student's later findings are often symptoms of the first.
+    """
     firsts = [grade.findings[0] for grade in grades if grade.findings]
-    mistakes = []
     for kind, count in Counter(finding.kind for finding in firsts).most_common(_MAX_MISTAKES):
-        lines = Counter(f.cause for f in firsts if f.kind == kind)
-        mistakes.append(Mistake(kind, count, lines.most_common(1)[0][0]))
-    return mistakes
+        yield kind, count, statistics.mode(f.cause for f in firsts if f.kind == kind)
 
 
 def _exact_score(grade: Grade) -> str:
     return grade.status if grade.status in UNSCORED else f"{grade.score} of {grade.max_score}"
-
-
-def _in_full(grade: Grade) -> str:
-    return str(shown_score(grade))
-
-
-def _short(grade: Grade) -> str:
-    return GLYPHS[grade.status] if grade.status in UNSCORED else str(grade.score)
-
-
-def _rounded(grade: Grade) -> str:
-    return (
-        GLYPHS[grade.status]
-        if grade.status in UNSCORED
-        else str(round_score(round(grade.score, 1)))
-    )
-
-
-def _glyph(grade: Grade) -> str:
-    return GLYPHS[grade.status]
 
 
 def _width(text: str) -> float:

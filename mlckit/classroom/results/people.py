@@ -27,6 +27,10 @@ class Person:
     def name(self) -> str:
         return self.names[0] if self.names else self.id
 
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.id})"
+
     @cached_property
     def spellings(self) -> set[str]:
         """The id, and every normalised spelling of the person's names."""
@@ -57,13 +61,13 @@ class People:
 
     def __init__(self, people: Sequence[Person], format: Format, anonymous: str = "") -> None:
         self.all = people
-        self.system = format.system
-        self._format = format
+        self.format = format
         self._anonymous = _letters(anonymous)  # what a download calls everyone in blind marking
         self.by_id = {person.id: person for person in people}
         self._groups: dict[str, list[Person]] = {}
-        for person in (person for person in people if person.group):
-            self._groups.setdefault(_letters(person.group), []).append(person)
+        for person in people:
+            if person.group:
+                self._groups.setdefault(_letters(person.group), []).append(person)
 
     def find_by_name(self, name: str) -> list[Person]:
         """Return everyone with this name, login or id. Exact matches take priority."""
@@ -75,7 +79,9 @@ class People:
         """Return the match for each result, by id if it is from this gradebook's system."""
         prefix = self._repository_prefix(results)
         return [
-            self._by_id(result) if result.system == self.system else self._by_name(result, prefix)
+            self._by_id(result)
+            if result.system == self.format.system
+            else self._by_name(result, prefix)
             for result in results
         ]
 
@@ -99,7 +105,7 @@ class People:
         name = result.name
         person = self.by_id.get(result.id)
         members = self.members(name)
-        if members and (person in members or self._format.groups_have_numbers):
+        if members and (person in members or self.format.groups_have_numbers):
             return Match(members, is_group=True)
         if not person:
             return Match()
@@ -109,7 +115,7 @@ class People:
         if len(alike) > 1:
             return Match(why_not=f"the groups {' and '.join(alike)} are spelt alike. Rename one")
         why = f"the row with that number is {person.name}. If this is a group, its members need"
-        return Match(why_not=f"{why} {self._format.group_source}")
+        return Match(why_not=f"{why} {self.format.group_source}")
 
     def _by_name(self, result: Result, prefix: str) -> Match:
         people = self.find_by_name(result.student)

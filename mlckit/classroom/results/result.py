@@ -73,6 +73,11 @@ class Result:
         return self.student.removesuffix(f" ({self.id})")
 
     @property
+    def label(self) -> str:
+        """The student's name, with their id if they have one."""
+        return f"{self.name} ({self.id})" if self.id else self.student
+
+    @property
     def marks(self) -> list[Grade]:
         """The final grades, with the instructor's overrides applied."""
         marks = []
@@ -113,12 +118,16 @@ class Result:
         )
 
     @property
+    def grader_failed(self) -> bool:
+        """Whether the result lacks a score because the grader failed."""
+        return any(grade.status == "not graded" for grade in self.pending)
+
+    @property
     def total(self) -> str:
         """The final score as text, or the status that explains why there is none."""
         if self.score is not None:
             return str(self.score)
-        grader_failed = any(grade.status == "not graded" for grade in self.pending)
-        return "not graded" if grader_failed else "unmarked"
+        return "not graded" if self.grader_failed else "unmarked"
 
     @property
     def max_score(self) -> int:
@@ -157,8 +166,18 @@ def as_json(results: Sequence[Result], seed: int, complete: bool = True) -> dict
         return row
 
     def submission(result: Result) -> dict[str, Any]:
-        names = ("student", "file", "score", "max_score", "problem")
-        row = {name: getattr(result, name) for name in (*names, "id", "late", "earned", "penalty")}
+        names = (
+            "student",
+            "file",
+            "score",
+            "max_score",
+            "problem",
+            "id",
+            "late",
+            "earned",
+            "penalty",
+        )
+        row = {name: getattr(result, name) for name in names}
         if TOTAL in result.overrides:
             row["overridden"] = True
         exercises = list(map(partial(exercise, result), result.marks, result.grades))

@@ -51,6 +51,11 @@ class Sheet:
         return cells + [""] * (len(self.raw[self.header]) - len(cells))
 
     @property
+    def titles(self) -> list[str]:
+        """The header's cells, normalised."""
+        return list(map(plain_title, self.row(self.header)))
+
+    @property
     def body(self) -> list[int]:
         """The indices of the non-empty rows below the header."""
         return [n for n in range(self.header + 1, len(self.raw)) if any(self.row(n))]
@@ -76,7 +81,7 @@ class Sheet:
 
 
 def read_sheet(
-    path: Path, is_header: Callable[[Sheet], bool], wanted: str, encoding: str | None = None
+    path: Path, is_header: Callable[[Sheet], object], wanted: str, encoding: str | None
 ) -> Sheet:
     """Read a CSV file, trying each separator and header row until `is_header` accepts one.
 

@@ -20,10 +20,9 @@ from mlckit.classroom.intake.uploads import Upload, Uploads, last_two_parts
 from mlckit.classroom.results.result import versions_of
 from mlckit.classroom.runner.settings import Record, digest
 from mlckit.core.wire import DEFAULT_MEMORY_MB, from_plain
-from mlckit.files import write_atomically
 from mlckit.grading.grade import STORED
 
-FORMAT = 1
+RECORD_FORMAT = 1
 
 _MIGRATED_FOLDER = "000-earlier-results"
 
@@ -51,39 +50,19 @@ class RunState:
     marked: dict[str, str] = field(default_factory=dict)
 
 
-class RecordCache:
-    """The folder of stored records, with one file for each student."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def path(self, student: str, id: str) -> Path:
-        return self._folder / f"{file_name(student, id)}.json"
-
-    def load(self, student: str, id: str) -> Record | None:
-        """Return a student's stored record, or None if it is absent or unusable."""
-        with suppress(OSError):
-            return parse_record(self.path(student, id).read_bytes())
-        return None
-
-    def save(self, student: str, id: str, record: Record) -> None:
-        """Store a record. Exercises that the grader failed on are left out, to be retried."""
-        data = STORED.unstructure(record.without_ungraded()) | {"format": FORMAT}
-        if data["exercises"]:
-            text = json.dumps(data | {"digest": digest({}, data)})
-            write_atomically(self.path(student, id), text.encode())
-        else:
-            self.path(student, id).unlink(missing_ok=True)
+def record_path(folder: Path, student: str, id: str) -> Path:
+    """Return the path of a student's record in a results folder."""
+    return folder / f"records/{file_name(student, id)}.json"
 
 
-def parse_record(contents: bytes) -> Record | None:
-    """Parse a stored record. Return None if it is damaged or has another format."""
+def parse_record(contents: bytes) -> Record:
+    """Parse a stored record. Return an empty one if it is damaged or has another format."""
     with suppress(ValueError, KeyError, TypeError):
         data = json.loads(contents)
-        is_whole = data["format"] == FORMAT and data.pop("digest") == digest({}, data)
+        is_whole = data["format"] == RECORD_FORMAT and data.pop("digest") == digest({}, data)
         if is_whole and not data.get("unmarked"):  # older releases stored grader failures so
             return from_plain(data, Record, STORED)
-    return None
+    return Record({})
 
 
 def file_name(student: str, id: str) -> str:
@@ -110,7 +89,7 @@ def format_1_students(
 
 
 def migrate_results(
-    students: list[Any], records: RecordCache, uploads: Uploads, state: RunState
+    students: list[Any], folder: Path, uploads: Uploads, state: RunState
 ) -> RunState:
     """Add an upload that holds each student's format-1 record, and return the new state."""
     kept = []
@@ -119,9 +98,9 @@ def migrate_results(
         name = student["student"]
         where = student["where"]
         id = student["id"]
-        path = records.path(name, id)
+        path = record_path(folder, name, id)
         data = path.read_bytes() if path.exists() else b""
-        answers = (parse_record(data) or Record({})).exercises
+        answers = parse_record(data).exercises
         shown[name] = versions_of(answers.values())
         owner = replace(_format_1_owner(name, where, id), late=student["late"])
         result = uploads.keep(data, _MIGRATED_FOLDER)
@@ -141,14 +120,15 @@ def with_earlier_result(work: Submission, record: Record) -> tuple[Record, bool]
     """
     earlier = Record({})
     with suppress(OSError):
-        earlier = (work.result and parse_record(work.uploads.read(work.result))) or earlier
+        if work.result:
+            earlier = parse_record(work.uploads.read(work.result))
     if work.has_only_a_result:
         return earlier, True
-    given = {original_name(name)[0] for name in work.files}
+    given = set(map(original_name, work.files))
     kept = {
         exercise: answer
         for exercise, answer in earlier.exercises.items()
-        if answer.file and original_name(answer.file)[0] not in given
+        if answer.file and original_name(answer.file) not in given
         if exercise in record.exercises and answer.rank > record.exercises[exercise].rank
     }
     return replace(record, exercises=record.exercises | kept), bool(kept)

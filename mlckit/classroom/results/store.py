@@ -2,24 +2,26 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from mlckit.classroom.intake.downloads import feedback_name
 from mlckit.classroom.intake.uploads import Uploads
 from mlckit.classroom.results import feedback, pages
-from mlckit.classroom.results.gradebook import FilledGradebook
 from mlckit.classroom.results.overrides import COLUMNS
 from mlckit.classroom.results.result import Result, as_csv, as_json
 from mlckit.classroom.results.sheets import write_table
 from mlckit.classroom.results.state import (
-    RecordCache,
+    RECORD_FORMAT,
     RunState,
     file_name,
     format_1_students,
     migrate_results,
+    parse_record,
+    record_path,
 )
-from mlckit.classroom.runner.settings import Record
+from mlckit.classroom.runner.settings import Record, digest
 from mlckit.core.wire import from_plain
 from mlckit.files import errors_with_path, write_atomically, zipped
 from mlckit.grading.catalogue import Source
@@ -44,7 +46,6 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.overrides_file = folder / "overrides.csv"
-        self.records = RecordCache(folder / "records")
         self.state: RunState | None = None
         self._run_file = folder / "run.json"
         self._students_of_format_1: list[object] = []
@@ -71,7 +72,7 @@ class Store:
     def begin(self, state: RunState) -> RunState:
         """Create the folder or migrate it to the current format, and return the saved state."""
         if students := self._students_of_format_1:
-            state = migrate_results(students, self.records, self.uploads, state)
+            state = migrate_results(students, self.folder, self.uploads, state)
         self.save_state(state)
         if not self.overrides_file.exists():
             write_atomically(self.overrides_file, write_table([COLUMNS]))
@@ -80,30 +81,43 @@ class Store:
     def save_state(self, state: RunState) -> None:
         _write_json(self._run_file, {"format": FORMAT} | STORED.unstructure(state))
 
+    def load_record(self, student: str, id: str) -> Record:
+        """Return a student's stored record, or an empty one if it is absent or unusable."""
+        with suppress(OSError):
+            return parse_record(record_path(self.folder, student, id).read_bytes())
+        return Record({})
+
+    def save_record(self, student: str, id: str, record: Record) -> None:
+        """Store a record. Exercises that the grader failed on are left out, to be retried."""
+        path = record_path(self.folder, student, id)
+        data = STORED.unstructure(record.without_ungraded()) | {"format": RECORD_FORMAT}
+        if data["exercises"]:
+            write_atomically(path, json.dumps(data | {"digest": digest({}, data)}).encode())
+        else:
+            path.unlink(missing_ok=True)
+
     def write_scores(self, results: Sequence[Result], seed: int, complete: bool) -> None:
         """Write results.json and grades.csv. `complete` is false while grading is under way."""
         _write_json(self.folder / "results.json", as_json(results, seed, complete))
         write_atomically(self.folder / "grades.csv", as_csv(results))
 
-    def write_gradebook(self, filled: FilledGradebook | None) -> Iterator[str]:
+    def write_gradebook(self, sheets: Mapping[str, bytes | None]) -> Iterator[str]:
         """Write the filled gradebook. Rename any stale copy, and yield a warning about it."""
-        sheets = {GRADEBOOK: filled and filled.data, COLUMN_ALONE: filled and filled.column_alone}
-        for name, data in sheets.items():
+        for name in (GRADEBOOK, COLUMN_ALONE):
             path = self.folder / name
-            if data:
+            if data := sheets.get(name):
                 write_atomically(path, data)
             elif path.exists():
                 with errors_with_path(path):
                     old = path.replace(path.with_suffix(".stale"))
                 yield f"{name} was out of date, so it is now {old.name}. Pass --gradebook again."
 
-    def write_feedback(self, results: Sequence[Result]) -> list[str]:
-        """Write each student's page and feedback.zip. Return a warning for each one left out."""
+    def write_feedback(self, results: Sequence[Result]) -> Iterator[str]:
+        """Write each student's page and feedback.zip. Yield a warning for each one left out."""
         returned: dict[str, bytes | Path] = {}
-        warnings = []
         for result in results:
             link = _feedback_path(result)
-            page = feedback.as_page(result, self._record_of(result))
+            page = feedback.as_page(result, self.load_record(*result.uploader))
             self._write_page(link, page)
             if not result.file or result.score is None:
                 continue
@@ -113,7 +127,7 @@ class Store:
             elif data := feedback.feedback_file(name, result, page):
                 returned[name] = data
             else:
-                warnings.append(
+                yield (
                     f"{FEEDBACK_ZIP} has nothing for {result.student}, since Canvas would name it "
                     f"after their {Path(name).suffix or 'last'} file. Send them {link} yourself."
                 )
@@ -122,7 +136,6 @@ class Store:
         for path in set(self.folder.glob("feedback/*")) - current:
             if _FEEDBACK_PAGE.fullmatch(path.name):  # of someone who was removed or renamed
                 path.unlink()
-        return warnings
 
     def write_class_pages(
         self, results: Sequence[Result], sources: Sequence[Source], seed: int, warnings: list[str]
@@ -131,15 +144,12 @@ class Store:
         graded = {grade.id for grade in results[0].grades}
         written = [source for source in sources if source.is_written and source.id in graded]
         if written:
-            self._write_page(WRITTEN, pages.written_answers(written, results, self._record_of))
+            self._write_page(WRITTEN, pages.written_answers(written, results, self.load_record))
         else:
             (self.folder / WRITTEN).unlink(missing_ok=True)
         links = list(map(_feedback_path, results))
         overview = pages.overview(results, links, seed, warnings, [s.id for s in written])
         self._write_page("class.html", overview)
-
-    def _record_of(self, result: Result) -> Record:
-        return self.records.load(*result.uploader) or Record({})
 
     def _write_page(self, name: str, html: str) -> None:
         write_atomically(self.folder / name, html.encode(errors="replace"))

@@ -8,6 +8,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from functools import cache
@@ -27,8 +28,6 @@ _IDLE_WORKER_MB = 250  # a worker with TVM loaded
 
 CONNECT_SECONDS = 10
 WORKER_SECONDS = 60
-
-_ExerciseFiles = dict[str, dict[str, bytes]]  # "chapter/id" -> the exercise's files
 
 _files_of = cache(Source.grading_files)
 _source = cache(Source)  # so that each exercise is loaded once
@@ -64,26 +63,30 @@ class DaskExecutor:
             self._client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise ValueError(f"No Dask scheduler answers at {address}: {error}") from error
+        self._settings = settings
+        try:
+            self._require_workers(address)
+        except ValueError:
+            self.close()
+            raise
+        self._executor: futures.Executor = self._client.get_executor(pure=False)
+
+    def _require_workers(self, address: str) -> None:
+        """Raise ValueError unless the workers have this kit, and can isolate students' code."""
         try:
             self._client.wait_for_workers(1, timeout=WORKER_SECONDS)
             kits = self._client.run(kit_digest)
         except Exception as error:  # a worker can fail to import the kit in any way
-            self._client.close()
             raise ValueError(
                 f"{address} has no worker ready. Install the kit with its cluster extra on each "
-                "machine, "
-                f"and start `dask worker {address}`.\n{type(error).__name__}: {error}"
+                f"machine, and start `dask worker {address}`.\n{type(error).__name__}: {error}"
             ) from error
         if others := [worker for worker, kit in kits.items() if kit != kit_digest()]:
-            self._client.close()
             raise ValueError(f"These workers have another version of mlckit: {', '.join(others)}")
         try:
-            self._client.run(settings.require_isolation)
+            self._client.run(self._settings.require_isolation)
         except ValueError as error:
-            self._client.close()
             raise ValueError(f"A worker of {address} refuses. {error}") from error
-        self._settings = settings
-        self._executor = self._client.get_executor(pure=False)
 
     @property
     def capacity(self) -> int:
@@ -91,10 +94,7 @@ class DaskExecutor:
 
     def submit(self, files: Files, sources: Sequence[Source]) -> Future[Record]:
         packed = {f"{s.chapter}/{s.id}": _files_of(s) for s in sources}
-        job: Future[Record] = self._executor.submit(
-            grade_on_worker, files, packed, self._settings, kit_digest()
-        )
-        return job
+        return self._executor.submit(grade_on_worker, files, packed, self._settings, kit_digest())
 
     def close(self) -> None:
         self._client.close()
@@ -109,24 +109,27 @@ def grade_submissions(
     sources: Sequence[Source],
     settings: Settings,
     executor: Executor,
-    earlier: Callable[[Submission], Record | None],
+    earlier: Callable[[str, str], Record],
 ) -> Iterator[tuple[Submission, Record, bool]]:
     """Yield each submission as it finishes, with its record and whether any of that is new."""
     bases = {source.id: digest(source.grading_files(), settings.digest()) for source in sources}
-    running: dict[Future[Record], tuple[Submission, dict[str, Answer], dict[str, str]]] = {}
+    running: dict[Future[Record], tuple[Submission, Record, list[Source], str]] = {}
 
     def finished(until: int) -> Iterator[tuple[Submission, Record, bool]]:
         """Yield finished submissions until at most `until` are still running."""
         while len(running) > until:
             # On Windows, Ctrl-C does not end a wait.
             for future in wait(running, timeout=0.5, return_when=FIRST_COMPLETED).done:
-                work, kept, stamps = running.pop(future)
+                work, kept, stale, content = running.pop(future)
                 try:
                     record = future.result()
                 except Exception as error:  # the grader failed: a student's errors never raise
-                    record = _not_graded([s for s in sources if s.id in stamps], error)
-                new = {n: replace(a, stamp=stamps[n]) for n, a in record.exercises.items()}
-                yield work, replace(record, exercises=kept | new), True
+                    record = _not_graded(stale, error)
+                new = {
+                    name: replace(answer, stamp=f"{content}-{bases[name]}")
+                    for name, answer in record.exercises.items()
+                }
+                yield work, replace(record, exercises=kept.exercises | new), True
 
     for work in submissions:
         try:
@@ -135,23 +138,21 @@ def grade_submissions(
             yield work, _not_graded(sources, error), True
             continue
         content = digest(files.contents, files.problems, files.ages)
-        record = earlier(work) or Record({})
-        stamps = {name: f"{content}-{basis}" for name, basis in bases.items()}
+        record = earlier(work.student, work.id)
         stored = {name: answer.stamp for name, answer in record.exercises.items()}
-        stale = [source for source in sources if stored.get(source.id) != stamps[source.id]]
+        stale = [s for s in sources if stored.get(s.id) != f"{content}-{bases[s.id]}"]
         if not stale:
             yield work, record, False
             continue
-        job = executor.submit(files, stale)
-        running[job] = work, record.exercises, {s.id: stamps[s.id] for s in stale}
+        running[executor.submit(files, stale)] = work, record, stale, content
         yield from finished(until=executor.capacity)
     yield from finished(until=0)
 
 
 def grade_on_worker(
-    files: Files, exercises: _ExerciseFiles, settings: Settings, kit: str
+    files: Files, exercises: dict[str, dict[str, bytes]], settings: Settings, kit: str
 ) -> Record:
-    """Unpack the exercises on a Dask worker, and grade one submission there."""
+    """Unpack the exercises, given by "chapter/id", on a Dask worker, and grade one submission."""
     if kit != kit_digest():
         raise RuntimeError("A worker has another version of mlckit.")
     settings.require_isolation()  # this worker may have joined after the run began

@@ -11,7 +11,7 @@ import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -22,6 +22,7 @@ from mlckit.classroom.runner import student
 from mlckit.classroom.runner.settings import Settings
 from mlckit.classroom.runner.shell import AT_THE_END, VERSIONS, ReplyKey
 from mlckit.classroom.runner.student import ABSENT, Asking, Ran, Running, undefined_name
+from mlckit.core.wire import Rules
 from mlckit.core.worker import Crashed, Killed, OverLimit, Stopped, TimedOut, Worker
 from mlckit.explanations.upgrade.source import MAGIC_LINE
 from mlckit.grading import READY_MADE
@@ -63,13 +64,10 @@ class FailureLog:
     seconds: dict[Statement, float] = field(default_factory=dict)  # time limits; 0 skips it
     killed: set[Statement | ReplyKey | None] = field(default_factory=set)  # running at a SIGKILL
 
-    def copy(self) -> "FailureLog":
-        return FailureLog(dict(self.errors), dict(self.seconds), set(self.killed))
-
 
 @dataclass
-class ReplyCollector:
-    """One way of running a file, with the state that survives a restart of its process."""
+class RunMode:
+    """One way of running a file."""
 
     name: str
     code: Sequence[Statement]
@@ -79,127 +77,121 @@ class ReplyCollector:
     rerun_early: bool = False
     is_upgraded: bool = False  # whether older spellings in the code were rewritten
     ran_later: list[Statement] = field(default_factory=list, init=False)  # worked only on a rerun
-    _errors: dict[Statement, str] = field(default_factory=dict, init=False)  # in this process
 
-    def replies(self, requests: Sequence[Request], allows: Sequence[str]) -> dict[ReplyKey, Reply]:
+
+class ReplyCollector:
+    """Collects the replies to some requests, and keeps them when the process restarts."""
+
+    def __init__(self, mode: RunMode, requests: Sequence[Request], allows: Sequence[str]) -> None:
+        self._mode = mode
+        self._failures = mode.failures
+        self._settings = mode.settings
+        self._requests = requests
+        self._allows = allows
+        self._replies: dict[ReplyKey, Reply] = {}
+        self._current: Statement | ReplyKey | None = None  # what the process is running
+        self._errors: dict[Statement, str] = {}  # in this process
+
+    def replies(self) -> dict[ReplyKey, Reply]:
         """Return the reply to each request, for each version of its answer.
 
         Every request has a reply for the version at the end of the file.
         """
-        replies: dict[ReplyKey, Reply] = {}
+        settings = self._settings
         library = Path(mlckit.__file__).parent / "library"
-        unreadable = [str(library / name) for name in READY_MADE if f"mk.{name}" not in allows]
-        rules = replace(self.settings.rules, secret=(*self.settings.secret, *unreadable))
-        worker = Worker(sandbox=rules)
-        for _ in range(MAX_RESTARTS + len(requests)):
-            if self._is_out_of_time(worker) or self._run_process(worker, requests, allows, replies):
+        hidden = [str(library / name) for name in READY_MADE if f"mk.{name}" not in self._allows]
+        worker = Worker(sandbox=Rules(settings.memory_mb, (*settings.secret, *hidden)))
+        for _ in range(MAX_RESTARTS + len(self._requests)):
+            if self._is_out_of_time(worker) or self._run_process(worker):
                 break
-        for position, request in enumerate(requests):
-            reply = replies.get((AT_THE_END, position), _GAVE_UP)
-            replies[AT_THE_END, position] = self._with_cause(reply, request.id)
-        return replies
+        for position, request in enumerate(self._requests):
+            reply = self._replies.get((AT_THE_END, position), _GAVE_UP)
+            self._replies[AT_THE_END, position] = self._with_cause(reply, request.id)
+        return self._replies
 
     def _is_out_of_time(self, worker: Worker) -> bool:
-        return worker.used_seconds > MAX_TIMEOUTS * max(self.settings.timeout, _GRACE_SECONDS)
+        return worker.used_seconds > MAX_TIMEOUTS * max(self._settings.timeout, _GRACE_SECONDS)
 
-    def _run_process(
-        self,
-        worker: Worker,
-        requests: Sequence[Request],
-        allows: Sequence[str],
-        replies: dict[ReplyKey, Reply],
-    ) -> bool:
-        """Run the file in one process, and add to `replies`. Return whether it finished."""
-        job = self._make_job(requests, allows, list(replies))
-        messages = worker.run(student.run, job, self.settings.timeout + _GRACE_SECONDS)
-        current: Statement | ReplyKey | None = None
+    def _run_process(self, worker: Worker) -> bool:
+        """Run the file in one process, and return whether it finished."""
+        mode = self._mode
+        timeout = self._settings.timeout
+        job = student.SubmissionRequest(
+            [(piece.code, self._failures.seconds.get(piece, timeout)) for piece in mode.code],
+            mode.rerun_early,
+            self._requests,
+            list(self._replies),
+            {name: np.frombuffer(data, np.uint8) for name, data in mode.files.items()},
+            str(PurePosixPath(mode.name).parent),
+            self._allows,
+            self._settings.seed,
+            timeout,
+        )
+        messages = worker.run(student.run, job, timeout + _GRACE_SECONDS)
         started = False
+        self._current = None
         self._errors.clear()
         try:
             with worker, closing(messages):
                 for message in messages:
-                    current = self._handle_message(message, current, replies, len(requests))
+                    self._current = self._handle_message(message)
                     started = True
                     # An answer that ran out of memory may still hold it.
-                    out_of_memory = any(message == ran_out_of_memory(r.id) for r in requests)
+                    out_of_memory = any(message == ran_out_of_memory(r.id) for r in self._requests)
                     if out_of_memory or self._is_out_of_time(worker):
                         return False
-        except Killed:
-            if not started:
-                raise
-            # A kill may come from outside, so blame the code only if it is killed twice.
-            if current in self.failures.killed:
-                self._record_failure(current, Crashed("SIGKILL"), requests, replies)
-            self.failures.killed.add(current)
-            return False
-        except Stopped as stop:
+        except (Killed, Stopped) as stop:
             if not started:  # none of the student's code has run
                 raise
-            self._record_failure(current, stop, requests, replies)
+            if not isinstance(stop, Killed):
+                self._record_failure(stop)
+            elif self._current in self._failures.killed:
+                self._record_failure(Crashed("SIGKILL"))
+            else:  # a kill may come from outside, so the code is blamed only the second time
+                self._failures.killed.add(self._current)
             return False
         return True
 
-    def _make_job(
-        self, requests: Sequence[Request], allows: Sequence[str], done: list[ReplyKey]
-    ) -> student.SubmissionRequest:
-        seed = self.settings.seed
-        timeout = self.settings.timeout
-        code = [(piece.code, self.failures.seconds.get(piece, timeout)) for piece in self.code]
-        files = {name: np.frombuffer(data, np.uint8) for name, data in self.files.items()}
-        folder = str(PurePosixPath(self.name).parent)
-        return student.SubmissionRequest(
-            code, self.rerun_early, requests, done, files, folder, allows, seed, timeout
-        )
-
-    def _handle_message(
-        self,
-        message: object,
-        current: Statement | ReplyKey | None,
-        replies: dict[ReplyKey, Reply],
-        count: int,
-    ) -> Statement | ReplyKey | None:
+    def _handle_message(self, message: object) -> Statement | ReplyKey | None:
         """Handle a message, which may be forged. Return what the process is now running."""
-        match message, current:
-            case Running(position), None if position in range(len(self.code)):
-                return self.code[position]
+        mode = self._mode
+        count = len(self._requests)
+        match message, self._current:
+            case Running(position), None if position in range(len(mode.code)):
+                return mode.code[position]
             case Asking((version, position)), None if version in VERSIONS and 0 <= position < count:
                 return version, position
             case Ran(out_of_memory=True), Statement():
                 raise OverLimit("over the limit of memory")
             case Ran(error, hung), Statement() as piece:
-                if self.rerun_early and not error and undefined_name(self._errors.get(piece, "")):
-                    self.ran_later.append(piece)
-                self.failures.errors[piece] = self._errors[piece] = error[:1000]
+                if mode.rerun_early and not error and undefined_name(self._errors.get(piece, "")):
+                    mode.ran_later.append(piece)
+                self._failures.errors[piece] = self._errors[piece] = error[:1000]
                 if hung:
-                    self.failures.seconds[piece] = student.SHORT_LIMIT_SECONDS
+                    self._failures.seconds[piece] = student.SHORT_LIMIT_SECONDS
                 return None
-        if not (isinstance(current, tuple) and isinstance(message, Reply)):
+        if not (isinstance(self._current, tuple) and isinstance(message, Reply)):
             raise Crashed("it handed back something that the grader cannot read")
-        replies[current] = message
+        self._replies[self._current] = message
         return None
 
-    def _record_failure(
-        self,
-        current: Statement | ReplyKey | None,
-        stop: Stopped,
-        requests: Sequence[Request],
-        replies: dict[ReplyKey, Reply],
-    ) -> None:
-        """Record that the process stopped during the `current` statement or request."""
+    def _record_failure(self, stop: Stopped) -> None:
+        """Record that the process stopped during the current statement or request."""
+        current = self._current
         if isinstance(current, Statement):
-            self.failures.errors[current] = self._how_it_stopped("It", stop).message
-            self.failures.seconds[current] = 0
+            self._failures.errors[current] = self._how_it_stopped("It", stop).message
+            self._failures.seconds[current] = 0
         elif current:
             version, position = current
-            name = requests[position].id
-            replies[current] = self._how_it_stopped(name, stop)
-            for other, request in enumerate(requests):
+            name = self._requests[position].id
+            reply = self._replies[current] = self._how_it_stopped(name, stop)
+            for other, request in enumerate(self._requests):
                 if isinstance(stop, TimedOut) and request.id == name:  # other cases would hang too
-                    replies.setdefault((version, other), replies[current])
+                    self._replies.setdefault((version, other), reply)
 
     def _how_it_stopped(self, who: str, stop: Stopped) -> Finding:
         if isinstance(stop, TimedOut):
-            return timed_out(who, self.settings.timeout)
+            return timed_out(who, self._settings.timeout)
         if isinstance(stop, OverLimit):
             return Finding("too-large", f"{who} was stopped: {stop}.")
         return Finding("crash", f"{who} ended the Python process ({stop!s:.200}).")
@@ -213,8 +205,8 @@ class ReplyCollector:
         defines = (
             rf"\b(def|class|as)\s+{wanted}\b|\bimport\b.*(\b{wanted}\b|\*)|\b{wanted}\s*=(?!=)"
         )
-        for piece in reversed(self.code):
-            why = self.failures.errors.get(piece)
+        for piece in reversed(self._mode.code):
+            why = self._failures.errors.get(piece)
             if why and re.search(defines, piece.code):
                 cause = f"{wanted} was never defined, because {piece.place} failed."
                 return Finding("error", cause, piece.syntax_error or why)
@@ -277,12 +269,12 @@ def _split_invalid_cell(name: str, code: str) -> Iterator[Statement]:
             if not (found and _STILL_OPEN.search(found[0].syntax_error)) or joins > _MAX_JOINS:
                 break
             found = _parse_leniently(name, "".join(pieces[start:further]), line)
-            joins = joins + 1
+            joins += 1
             if not (found and found[0].syntax_error):
                 first = found
                 end = further
         yield from first
-        line = line + sum(piece.count("\n") for piece in pieces[start:end])
+        line += sum(piece.count("\n") for piece in pieces[start:end])
         start = end
 
 
@@ -313,9 +305,7 @@ def _parse_statements(name: str, code: str, first_line: int) -> list[Statement]:
             text = ast.unparse(node)
         texts = [text]
         if isinstance(node, ast.Import | ast.ImportFrom):  # a missing name must not fail the rest
-            start_of = (
-                text.partition(" import ")[0] + " " if isinstance(node, ast.ImportFrom) else ""
-            )
-            texts = [f"{start_of}import {ast.unparse(name)}" for name in node.names]
+            prefix = text.removesuffix(", ".join(map(ast.unparse, node.names)))
+            texts = [prefix + ast.unparse(name) for name in node.names]
         statements += [Statement(f"{name}, line {first_line + start}", f"{t}\n") for t in texts]
     return statements

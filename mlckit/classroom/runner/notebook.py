@@ -7,12 +7,15 @@ and a remark tells the instructor which allowances it needed.
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 
 from mlckit.classroom.intake.cells import Cell, imported_modules
 from mlckit.classroom.runner.collector import (
     FailureLog,
     ReplyCollector,
+    RunMode,
     Statement,
     in_cells,
     in_statements,
@@ -28,7 +31,7 @@ from mlckit.grading.grade import STORED, Grade
 from mlckit.grading.rubric import GradingTargets, grade, structure_of
 from mlckit.ir.findings import Finding, sort_findings
 from mlckit.models.graph import Model
-from mlckit.text import decode_python, listed, some_of
+from mlckit.text import Decoded, decode_python, listed, some_of
 
 _MAX_STRUCTURE_SIZE = 200_000  # characters, when serialised
 
@@ -41,79 +44,48 @@ _MAX_LISTED = 5
 class FileGrader:
     """Grades one file of a submission, and keeps the best result for each exercise."""
 
-    def __init__(self, name: str, settings: Settings, failures: FailureLog) -> None:
+    def __init__(self, name: str, settings: Settings) -> None:
         self._name = name
         self._settings = settings
-        self._failures = failures
-        self._answers: dict[str, Answer] = {}
         self._graded: dict[bytes, Answer] = {}  # by their replies, which most versions share
 
     def answers(
-        self, cells: Sequence[Cell], files: dict[str, bytes], asked: Sequence[Cases]
+        self, cells: Sequence[Cell], files: Files, asked: Sequence[Cases], failures: FailureLog
     ) -> list[Answer]:
         """Return the best graded answer to each exercise in `asked` that the file defines."""
         statements = in_statements(cells)
+        strictest = RunMode(self._name, in_cells(cells), files, self._settings, failures)
+        answers: dict[str, Answer] = {}
         upgraded = set()
-        for collector, wins_a_tie in self._run_modes(in_cells(cells), statements, files):
-            for answer in self._grade_versions(collector, self._not_passed(asked)):
-                best = self._answers.get(name := answer.grade.id)
+        for mode, wins_a_tie in _run_modes(strictest, statements):
+            for answer in self._grade_versions(mode, asked):
+                name = answer.grade.id
+                best = answers.get(name)
                 if not best or answer.rank > best.rank:
-                    if collector.is_upgraded:
+                    if mode.is_upgraded:
                         upgraded.add(name)
-                    self._answers[name] = answer
+                    answers[name] = answer
                 elif wins_a_tie and answer.rank == best.rank:  # only the findings improve
-                    self._answers[name] = replace(answer, remark=best.remark)
-            if not self._not_passed(asked):
+                    answers[name] = replace(answer, remark=best.remark)
+            passed = {name for name, answer in answers.items() if answer.grade.ok}
+            asked = [cases for cases in asked if cases[0].source.id not in passed]
+            if not asked:
                 break
-        found = _old_spellings(statements, files) if self._answers else {}
+        found = _old_spellings(statements, files) if answers else {}
         return [
             replace(answer, grade=_with_spelling_warning(answer.grade, found, name in upgraded))
-            for name, answer in self._answers.items()
+            for name, answer in answers.items()
         ]
 
-    def _not_passed(self, asked: Sequence[Cases]) -> list[Cases]:
-        """Return the cases of the exercises that have no passing answer yet."""
-        passed = {name for name, answer in self._answers.items() if answer.grade.ok}
-        return [cases for cases in asked if cases[0].source.id not in passed]
-
-    def _run_modes(
-        self, whole: list[Statement], statements: list[Statement], files: dict[str, bytes]
-    ) -> Iterator[tuple[ReplyCollector, bool]]:
-        """Yield a collector for each run mode that could help, from the strictest on.
-
-        Each comes with a flag that says whether its findings should be preferred when the scores
-        tie.
-        """
-        collector = ReplyCollector(self._name, whole, files, self._settings, self._failures)
-        yield collector, True
-        # When statements run separately, an error does not skip the rest of its cell.
-        collector = replace(collector, code=statements, rerun_early=True)
-        alone = set(statements)
-        errors = ((piece, self._failures.errors.get(piece)) for piece in whole)
-        if any(error and (piece not in alone or undefined_name(error)) for piece, error in errors):
-            yield collector, True
-        # The code runs as written first, since a rename can expose a miscompile. Likewise, the
-        # last mode leaves out the renames that TVM does not require.
-        tried = [(statements, files)]
-        for silent_too in (True, False):
-            if (newer := _upgraded(statements, files, silent_too)) not in tried:
-                tried.append(newer)
-                mode = replace(collector, code=newer[0], files=newer[1], is_upgraded=True)
-                yield mode, silent_too
-
-    def _grade_versions(
-        self, collector: ReplyCollector, asked: Sequence[Cases]
-    ) -> Iterator[Answer]:
+    def _grade_versions(self, mode: RunMode, asked: Sequence[Cases]) -> Iterator[Answer]:
         """Yield the best version of each answer. The version at the end of the file wins a tie."""
-        collected = _replies_by_version(collector, asked)
+        collected = _replies_by_version(mode, asked)
         with Worker(sandbox=self._settings.rules) as worker:
             for cases, versions in zip(asked, collected, strict=True):
                 answers = []
                 for version, replies in versions.items():
                     answer = self._grade_replies(cases, replies, worker)
-                    answers.append(
-                        replace(answer, remark=_run_remark(answer.grade, collector, version))
-                    )
+                    answers.append(replace(answer, remark=_run_remark(answer.grade, mode, version)))
                     if answer.grade.ok:
                         break
                 if answers:
@@ -138,18 +110,40 @@ class FileGrader:
         return self._graded[key]
 
 
-def _run_remark(result: Grade, collector: ReplyCollector, version: int) -> str:
+def _run_modes(mode: RunMode, statements: list[Statement]) -> Iterator[tuple[RunMode, bool]]:
+    """Yield each run mode that could help, from the strictest, `mode`, on.
+
+    Each comes with a flag that says whether its findings should be preferred when the scores tie.
+    """
+    yield mode, True
+    # When statements run separately, an error does not skip the rest of its cell.
+    separate = replace(mode, code=statements, rerun_early=True)
+    alone = set(statements)
+    errors = ((piece, mode.failures.errors.get(piece)) for piece in mode.code)
+    if any(error and (piece not in alone or undefined_name(error)) for piece, error in errors):
+        yield separate, True
+    # The code runs as written first, since a rename can expose a miscompile. Likewise, the last
+    # mode leaves out the renames that TVM does not require.
+    tried = [(statements, mode.files)]
+    for silent_too in (True, False):
+        code, files = _upgraded(statements, mode.files, silent_too)
+        if (code, files) not in tried:
+            tried.append((code, files))
+            yield replace(separate, code=code, files=files, is_upgraded=True), silent_too
+
+
+def _run_remark(result: Grade, mode: RunMode, version: int) -> str:
     """Return a sentence on the allowances that earned a score, or "" if it needed none."""
-    failures = collector.failures
+    failures = mode.failures
     ways = []
-    if collector.rerun_early and any(map(failures.errors.get, collector.code)):
+    if mode.rerun_early and any(map(failures.errors.get, mode.code)):
         ways.append("one statement at a time, carrying on after errors")
-    if collector.ran_later:
-        ways.append(f"with {_places(collector.ran_later)} run again after the code that it needs")
-    stopped = [piece for piece in collector.code if piece in failures.seconds]
+    if mode.ran_later:
+        ways.append(f"with {_places(mode.ran_later)} run again after the code that it needs")
+    stopped = [piece for piece in mode.code if piece in failures.seconds]
     if stopped:
         ways.append(f"with {_places(stopped)} stopped or left out, after a hang or a crash")
-    if collector.is_upgraded:
+    if mode.is_upgraded:
         ways.append("with its older TVM spellings upgraded")
     if version in (CHECKED, CHECKED_BY_ANOTHER_NAME):
         ways.append("taking the answer as it stood at its last check")
@@ -157,16 +151,14 @@ def _run_remark(result: Grade, collector: ReplyCollector, version: int) -> str:
         ways.append("taking the answer as it stood before a name that it uses was reused")
     if not ways or not result.score:
         return ""
-    return f"{result.id} earned its marks when {collector.name} was run {listed(ways)}."
+    return f"{result.id} earned its marks when {mode.name} was run {listed(ways)}."
 
 
 def _places(pieces: Iterable[Statement]) -> str:
     return some_of(list(dict.fromkeys(piece.place.replace(", line", " line") for piece in pieces)))
 
 
-def _replies_by_version(
-    collector: ReplyCollector, asked: Sequence[Cases]
-) -> list[dict[int, list[Reply]]]:
+def _replies_by_version(mode: RunMode, asked: Sequence[Cases]) -> list[dict[int, list[Reply]]]:
     """Return each exercise's replies by version of the answer.
 
     Hidden cases run in a separate process, so that they cannot leak into the visible cases'
@@ -179,8 +171,8 @@ def _replies_by_version(
     replies: dict[tuple[int, int], Reply] = {}  # by version, and the question's identity
     for (hidden, allows), together in sorted(processes.items()):
         if hidden:  # its cells' errors could quote a hidden case too
-            collector = replace(collector, failures=collector.failures.copy())
-        got = collector.replies([question.request for question in together], allows)
+            mode = replace(mode, failures=deepcopy(mode.failures))
+        got = ReplyCollector(mode, [question.request for question in together], allows).replies()
         replies |= {(version, id(together[n])): reply for (version, n), reply in got.items()}
 
     def versions(cases: Cases) -> dict[int, list[Reply]]:
@@ -218,8 +210,7 @@ def _upgraded(
     """Return the code and the files with older TVM spellings rewritten, in memory only."""
     results = upgrade([statement.code for statement in code], silent_too=silent_too)
     newer = dict(files)
-    for name in _modules_used(code, files):
-        file = decode_python(files[name])
+    for name, file in _modules_used(code, files).items():
         (module,) = upgrade([file.text], silent_too=silent_too)
         if module.changes:
             newer[name] = file.encode(module.code)
@@ -228,7 +219,7 @@ def _upgraded(
 
 def _old_spellings(code: list[Statement], files: Files) -> dict[str, list[str]]:
     """Return the older TVM spellings in each statement and imported module, keyed by its text."""
-    modules = ([decode_python(files[name]).text] for name in _modules_used(code, files))
+    modules = ([file.text] for file in _modules_used(code, files).values())
     return {
         text: [f"{change}."[:200] for change in result.changes]
         for pieces in ([statement.code for statement in code], *modules)
@@ -251,24 +242,15 @@ def _with_spelling_warning(
     return replace(grade, findings=sort_findings([*grade.findings, warning]))
 
 
-def _modules_used(code: Sequence[Statement], files: Files) -> list[str]:
-    """Return the names of the submitted modules that the code imports, directly or indirectly."""
-    names = imported_modules("\n".join(statement.code for statement in code))
-    used = list[str]()
-    while found := [
-        name
-        for name in files
-        if name.endswith(".py") and name not in used and names & {*name[:-3].split("/")}
-        if _is_text(files[name])
-    ]:
-        used += found
-        names = names.union(*(imported_modules(decode_python(files[name]).text) for name in found))
+def _modules_used(code: Sequence[Statement], files: Files) -> dict[str, Decoded]:
+    """Return the submitted modules that the code imports, directly or indirectly, by file name."""
+    used = {}
+    texts = ["\n".join(statement.code for statement in code)]
+    for text in texts:
+        names = imported_modules(text)
+        for name, data in files.items():
+            if name.endswith(".py") and name not in used and names & {*name[:-3].split("/")}:
+                with suppress(ValueError):  # it is not text
+                    used[name] = decode_python(data)
+                    texts.append(used[name].text)
     return used
-
-
-def _is_text(data: bytes) -> bool:
-    try:
-        decode_python(data)
-    except ValueError:
-        return False
-    return True

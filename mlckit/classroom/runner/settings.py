@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 import mlckit
-from mlckit.core.wire import DEFAULT_MEMORY_MB, Rules
+from mlckit.core.wire import Rules
 from mlckit.grading.grade import Grade
 from mlckit.models.graph import Model
 from mlckit.sandbox import PROTECTIONS, protections
@@ -34,10 +34,10 @@ class Settings:
     """The options that apply to running every submission."""
 
     seed: int
-    timeout: float = 30
-    target: str = "cpu"
-    memory_mb: int = DEFAULT_MEMORY_MB
-    secret: tuple[str, ...] = ()  # the folders of the submissions, the exercises and the results
+    timeout: float
+    target: str
+    memory_mb: int
+    secret: tuple[str, ...]  # the folders of the submissions, the exercises and the results
     timed: bool = False  # whether right answers are also timed, which needs a quiet machine
     trusted: bool = False  # whether students' code may run where it cannot be isolated
 

@@ -43,7 +43,7 @@ _DISPLAY_ONLY = ("matplotlib", "config", "load_ext", "reload_ext", "autoreload",
 _REPEATS = re.compile(r"\A(\s*-[nr] ?\d+)*")
 
 # `mk.build` is not among them, since code may depend on whether it raises.
-_DEFERRED = (
+DEFERRED = (
     "show",
     "steps",
     "passes",
@@ -228,17 +228,11 @@ def patch_kit(allows: Sequence[str], handout: Path, versions: AnswerVersions) ->
         return watched
 
     vars(mlckit).update(
-        {name: deferring(_unpatched(name)) for name in _DEFERRED}, exercise=exercise
+        {name: deferring(mlckit.__getattr__(name)) for name in DEFERRED}, exercise=exercise
     )
     for name in READY_MADE:  # the sandbox also blocks reading their source files
         if f"mk.{name}" not in allows:
             vars(mlckit)[name] = sys.modules[f"mlckit.library.{name}"] = ForbiddenStub(f"mk.{name}")
-
-
-def preload_kit() -> None:
-    """Import the kit's calls in advance, so that a student's time limit does not include that."""
-    for name in _DEFERRED:
-        _unpatched(name)
 
 
 class _DiscardingStream(io.TextIOBase):
@@ -299,12 +293,6 @@ class _WatchedExercise(Exercise):
 
     def _solution_file(self) -> NoReturn:
         raise PermissionError("An answer may not use mk.exercise(...).solution or its source.")
-
-
-def _unpatched(name: str) -> Callable[..., object]:
-    """Return the kit's own function of this name, even after `patch_kit` has replaced it."""
-    function: Callable[..., object] = mlckit.__getattr__(name)
-    return function
 
 
 def _is_function(value: object) -> bool:

@@ -14,13 +14,14 @@ from pathlib import Path
 
 import numpy as np
 
+import mlckit
 from mlckit.classroom.runner.shell import (
+    DEFERRED,
     AnswerVersions,
     PrintedTooMuch,
     ReplyKey,
     Shell,
     patch_kit,
-    preload_kit,
 )
 from mlckit.explanations.errors import describe_error
 from mlckit.grading.answers import Reply, Request, ask_in_time, timed_out
@@ -93,7 +94,8 @@ def undefined_name(error: str) -> str | None:
 
 def warm_up() -> None:
     """Do slow one-time work in the fork server: imports, and filling `inspect`'s module cache."""
-    preload_kit()
+    for name in DEFERRED:  # so that a student's time limit does not include importing them
+        getattr(mlckit, name)
     inspect.getmodule(None, "nowhere")
 
 

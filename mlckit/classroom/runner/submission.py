@@ -55,11 +55,10 @@ def mark(
         except Unreadable as problem:
             problems[name] = str(problem)
     best = {source.id: _missing_answer(source) for source in sources}
+    # A data file is no notebook, but that is worth reporting only if there is nothing else.
+    reportable = [name for name in problems if is_code(name) or name in files.problems]
     if not cells:
-        messages = [
-            f"{name}: {why}"
-            for name, why in (_reportable_problems(problems, files) or problems).items()
-        ]
+        messages = [f"{name}: {problems[name]}" for name in reportable or problems]
         alone = next(iter(problems.values()), "There is no notebook (.ipynb) or Python file (.py).")
         return Record(best, problem=" ".join(messages[:5]) if len(problems) > 1 else alone)
 
@@ -67,15 +66,15 @@ def mark(
     attempted: set[tuple[str, str]] = set()  # an exercise, and a file under its original name
     for name in _newest_first(cells, files.ages):
         # A newer upload of the same file replaces this one. Among different files, the best counts.
-        wanted = [s for s in sources if (s.id, _original(name)) not in attempted]
+        wanted = [s for s in sources if (s.id, original_name(name)) not in attempted]
         wanted = [source for source in wanted if not best[source.id].grade.ok]
         for answer in _answers_in(name, cells, files.contents, wanted, settings, failures):
             exercise = answer.grade.id
             best[exercise] = max(best[exercise], answer, key=lambda each: each.rank)
             if answer.grade.status != "missing":
-                attempted.add((exercise, _original(name)))
+                attempted.add((exercise, original_name(name)))
     _raise_machine_errors(best.values(), failures)
-    messages = [f"{name}: {why}" for name, why in _reportable_problems(problems, files).items()]
+    messages = [f"{name}: {problems[name]}" for name in reportable]
     return Record(best, notes=(*messages[:5], *_duplicate_answer_notes(cells, sources)))
 
 
@@ -102,15 +101,6 @@ def _missing_answer(source: Source) -> Answer:
     return Answer(unscored(source, "missing", absent))
 
 
-def _reportable_problems(problems: dict[str, str], files: Files) -> dict[str, str]:
-    """Return the problems of code files and of unreadable uploads, but not of data files."""
-    return {name: why for name, why in problems.items() if is_code(name) or name in files.problems}
-
-
-def _original(name: str) -> str:
-    return original_name(name)[0]
-
-
 def _newest_first(cells: dict[str, list[Cell]], ages: dict[str, int]) -> list[str]:
     """Return the file names from the newest to the oldest, with imported modules last."""
     imported = imported_modules("\n".join(cell.code for file in cells.values() for cell in file))
@@ -126,7 +116,7 @@ def _duplicate_answer_notes(cells: dict[str, list[Cell]], sources: Sequence[Sour
     """Return a warning if several files answer one exercise, as several students' might."""
     for source in sources:
         names = [n for n, file in cells.items() if any(f"def {source.id}(" in c.code for c in file)]
-        if len(set(map(_original, names))) > 1:
+        if len(set(map(original_name, names))) > 1:
             shown = ", ".join([*names[:4], "…"] if len(names) > 4 else names)
             found = f"{len(names)} files answer {source.id} ({shown})."
             return [f"{found} They were graded as one student's, and the best counts."]
@@ -150,7 +140,7 @@ def _answers_in(
 ) -> Iterator[Answer]:
     """Yield the answers that the file `name` has to these exercises, in code or in prose."""
     own = cells[name]
-    words = _words(cells[name])
+    words = _words(own)
     all_words = words.union(*map(_words, cells.values()))
     if any(re.search(r"import \*|%run|^run ", cell.code, re.MULTILINE) for cell in own):
         words = all_words
@@ -158,7 +148,7 @@ def _answers_in(
     found: list[Answer] = []
     if asked := [_questions(source, settings.seed, settings.timed) for source in named]:
         files = contents | _handout_files([*_course().values(), *sources], all_words)
-        found = FileGrader(name, settings, failures).answers(own, files, asked)
+        found = FileGrader(name, settings).answers(own, files, asked, failures)
     for answer in found:
         saved = saved_score(own, answer.grade.id)
         yield replace(answer, protections=protections(), saved_score=saved)
