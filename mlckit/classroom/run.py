@@ -23,10 +23,10 @@ from mlckit.classroom.results.overrides import (
     read_overrides,
     removed_students,
 )
-from mlckit.classroom.results.pages import leaderboard_csv, leaderboard_warnings
+from mlckit.classroom.results.pages import Place, leaderboard_warnings, places
 from mlckit.classroom.results.people import People
 from mlckit.classroom.results.result import Result
-from mlckit.classroom.results.sheets import FORMATS
+from mlckit.classroom.results.sheets import FORMATS, write_table
 from mlckit.classroom.results.state import RunState, with_earlier_result
 from mlckit.classroom.results.store import COLUMN_ALONE, GRADEBOOK, LEADERBOARD, Store
 from mlckit.classroom.runner.batch import DaskExecutor, Executor, LocalExecutor, grade_submissions
@@ -243,7 +243,7 @@ class _GradingRun:
             return outcome
 
         if is_ranked:
-            write_atomically(leaderboard, leaderboard_csv(results))
+            write_atomically(leaderboard, write_table([Place._fields, *places(results)]))
         state = replace(self.state, marked=versions.marked)
         store.save_state(state)
         warnings += store.write_gradebook(self._fill_gradebook())

@@ -72,12 +72,11 @@ def release(
     with usage_errors():
         root = folder or source or catalogue.here_or_course()
         sources = catalogue.choose(root, exercise_ids(exercises), chapter)
+        files = student_files(sources)  # this also validates each exercise
         if gradescope:
-            student_files(sources)  # this validates each exercise
             seed = seed or seed_for(out / AUTOGRADER)
             files = {AUTOGRADER: autograder_zip(sources, seed)}
         else:
-            files = student_files(sources)
             require_no_solution_in(out, files, catalogue.in_course_order(root))
         write_release(out, files, force)
     if gradescope:

@@ -56,37 +56,36 @@ class Diagnosis:
 
 def diagnose() -> Iterator[Diagnosis]:
     """Yield each probe's result. Stop if an essential probe fails, since the rest would too."""
-    # In an empty folder, no file of the student's is imported.
-    with tempfile.TemporaryDirectory() as empty, closing(_ProbeProcess(empty)) as process:
-        yield from _run_probes(process.run)
-
-
-def _run_probes(run: Callable[..., Diagnosis]) -> Iterator[Diagnosis]:
     pip = f"{sys.executable} -m pip"
     pinned = [need for need in metadata.requires("mlckit") or () if need.startswith("apache-tvm")]
     install = f"Run: {pip} install {' '.join(pinned)}"
     if any(distribution.name == "tvm" for distribution in metadata.distributions()):
         install = f"The package `tvm` is an unrelated one. Run: {pip} uninstall tvm\n{install}"
-    yield run("Jupyter", probes.jupyter, f"Run: {pip} install jupyterlab ipywidgets matplotlib")
-    for name, probe, fix in (
-        ("TVM", probes.import_tvm, install),
-        ("tvm-ffi", probes.save_and_copy, f"Versions 0.1.15 and 0.1.16 crash TVM. {install}"),
-        ("CPU kernel", probes.cpu_kernel, install),
-        ("Checker", probes.checker, f"It must be able to start processes. {_REINSTALL}"),
-        ("Course", probes.course, _REINSTALL),
-        ("Simulator", probes.simulator, _REINSTALL),
-    ):
-        yield (diagnosis := run(name, probe, fix))
-        if not diagnosis.ok:
-            return
-    yield run("Tuning", probes.tuning)
-    yield run("PyTorch", probes.pytorch)
-    yield run("mk.llm", probes.language_model)
-    yield run("C compiler", probes.c_compiler)
-    yield run("Sandbox", probes.sandbox)
-    yield run("NVRTC", probes.nvrtc, how_to_install("cuda"))
-    yield run("CUDA", probes.cuda, 'See what nvidia-smi says. Until then, use target="sim".')
-    yield run("WebGPU", probes.webgpu, 'Update the graphics driver. Until then, use target="sim".')
+    # In an empty folder, no file of the student's is imported.
+    with tempfile.TemporaryDirectory() as empty, closing(_ProbeProcess(empty)) as process:
+        run = process.run
+        yield run("Jupyter", probes.jupyter, f"Run: {pip} install jupyterlab ipywidgets matplotlib")
+        for name, probe, fix in (
+            ("TVM", probes.import_tvm, install),
+            ("tvm-ffi", probes.save_and_copy, f"Versions 0.1.15 and 0.1.16 crash TVM. {install}"),
+            ("CPU kernel", probes.cpu_kernel, install),
+            ("Checker", probes.checker, f"It must be able to start processes. {_REINSTALL}"),
+            ("Course", probes.course, _REINSTALL),
+            ("Simulator", probes.simulator, _REINSTALL),
+        ):
+            diagnosis = run(name, probe, fix)
+            yield diagnosis
+            if not diagnosis.ok:
+                return
+        yield run("Tuning", probes.tuning)
+        yield run("PyTorch", probes.pytorch)
+        yield run("mk.llm", probes.language_model)
+        yield run("C compiler", probes.c_compiler)
+        yield run("Sandbox", probes.sandbox)
+        yield run("NVRTC", probes.nvrtc, how_to_install("cuda"))
+        meanwhile = 'Until then, use target="sim".'
+        yield run("CUDA", probes.cuda, f"See what nvidia-smi says. {meanwhile}")
+        yield run("WebGPU", probes.webgpu, f"Update the graphics driver. {meanwhile}")
 
 
 class _ProbeProcess:
@@ -125,7 +124,6 @@ class _ProbeProcess:
         )
 
     def close(self) -> None:
-        process = self._process
+        if self._process:
+            self._process.communicate()
         self._process = None
-        if process:
-            process.communicate()

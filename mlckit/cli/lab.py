@@ -83,16 +83,17 @@ def lay_out(folder: Path) -> Layout:
     for name, data in course_files().items():
         path = folder / name
         present = _digest(path.read_bytes()) if path.is_file() else None
-        if not os.path.lexists(path) or (present and present == copied.get(name) != _digest(data)):
+        offered = _digest(data)
+        if not os.path.lexists(path) or (present and present == copied.get(name) != offered):
             write_atomically(path, data)
             layout.written.append(name)
-        elif present != _digest(data):
+        elif present != offered:
             layout.kept.append(name)
-            newer = path.with_name(f"{path.stem}.new-{_digest(data)[:6]}{path.suffix}")
-            if copied.get(name) != _digest(data) and not os.path.lexists(newer):
+            newer = path.with_stem(f"{path.stem}.new-{offered[:6]}")
+            if copied.get(name) != offered and not os.path.lexists(newer):
                 write_atomically(newer, data)
                 layout.beside.append(newer.relative_to(folder).as_posix())
-        copied[name] = _digest(data)
+        copied[name] = offered
     write_atomically(manifest, json.dumps({"format": FORMAT, "files": copied}, indent=1).encode())
     return layout
 

@@ -150,7 +150,7 @@ def count_activity(request: RunRequest) -> Iterator[Activity]:
         yield counter.result()
 
 
-@dataclass(frozen=True)
+@dataclass
 class _CaseResult:
     """The outcome of checking an answer in one case."""
 
@@ -192,7 +192,7 @@ def _check_case(
             findings = sort_findings(findings + on_device.findings)
     result = _CaseResult(question, reply, findings, on_device, report.without_axes)
     if result.right and question.source.spec.requirements:
-        return replace(result, complaints=_test_requirements(question, reply, report, worker))
+        result.complaints = _test_requirements(question, reply, report, worker)
     return result
 
 

@@ -133,3 +133,12 @@ def test_a_solution_left_in_the_folder_stops_a_release(course, left):
     shutil.copy(course.folder / "solution.py", Path("release", left))
     run = mlckit("release", "course", "--force")
     assert (run.exit_code, Path(left).name in run.stderr) == (2, True)
+
+
+def test_a_folder_of_exercises_under_a_tilde_is_remembered(term, tmp_path, monkeypatch):
+    """A shell leaves the ~ of `--from=~/own` as it is."""
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    mlckit("new", "why", "--kind", "written", "--from", "own")
+    assert term.grade({"a.py": "pass"}, "--from=~/own", exercises="why").exit_code == 0
+    assert mlckit("grade", "--out", "out").exit_code == 0

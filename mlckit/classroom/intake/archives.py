@@ -151,14 +151,15 @@ class FileOpener:
                 entry.children = {e.name: e for e in (self.open(p, depth + 1) for p in paths)}
             elif not path.is_file():
                 raise Unreadable("This is not an ordinary file.")
-            elif ARCHIVE.search(path.name):
-                entry.saved = path.stat().st_mtime
-                self._list_archive(entry, path, 1, _Budget(*OUTER_LIMITS))
             else:
-                entry.saved = path.stat().st_mtime
-                entry.size = path.stat().st_size
-                entry.load = path.read_bytes
-                _check_size(entry.size)
+                status = path.stat()
+                entry.saved = status.st_mtime
+                if ARCHIVE.search(path.name):
+                    self._list_archive(entry, path, 1, _Budget(*OUTER_LIMITS))
+                else:
+                    entry.size = status.st_size
+                    entry.load = path.read_bytes
+                    _check_size(entry.size)
         return entry
 
     def _is_wanted(self, path: Path) -> bool:
@@ -256,9 +257,14 @@ def _zip_members(
         elif info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             # Python unpacks the others with no bound on memory.
             problem = "The zip has an unusual compression. Make it again with Deflate."
-        size = info.file_size
-        saved = _zip_time(info)
-        return _Member(name, size, info.is_dir(), problem, lambda: archive().open(info), saved)
+        return _Member(
+            name,
+            info.file_size,
+            info.is_dir(),
+            problem,
+            lambda: archive().open(info),
+            _zip_time(info),
+        )
 
     return list(map(member, infos))
 

@@ -48,7 +48,7 @@ class Cell:
     code: str
     prose: str = ""  # the text of a cell that Jupyter does not run
     is_script: bool = False  # a whole .py file
-    checks: tuple[tuple[str, float], ...] = ()  # the exercises and scores in its saved output
+    checks: tuple[tuple[str, str], ...] = ()  # the exercises and scores in its saved output
     attachments: dict[str, str] = field(default_factory=dict, hash=False)  # data URLs, by name
 
 
@@ -65,25 +65,19 @@ def imported_modules(code: str) -> set[str]:
 
 def saved_score(cells: Sequence[Cell], exercise: str) -> float | None:
     """Return an exercise's last score in the notebook's saved output, or None."""
-    return dict(check for cell in cells for check in cell.checks).get(exercise)
+    return {name: float(score) for cell in cells for name, score in cell.checks}.get(exercise)
 
 
 def read_cells(name: str, data: bytes) -> list[Cell]:
     """Read a notebook or a script, or raise Unreadable. The contents decide which it is."""
     # As json.loads would read it, except that a stray byte in a comment does not stop it.
     text = data.decode(json.detect_encoding(data), "replace")
-    if _NOTEBOOK_START.match(text):
-        cells = _notebook_cells(text)
-    elif not is_code(name) and not (name.lower().endswith(".txt") and "\ndef " in f"\n{text}"):
-        raise Unreadable("This is neither a notebook (.ipynb) nor a Python file (.py).")
-    elif not text.strip():
-        raise Unreadable("The file is empty.")
-    elif text.lstrip().startswith("<"):
-        raise Unreadable("The file is a web page. Download the notebook itself, and not its page.")
-    elif ".ipynb" in name.lower() and (text.lstrip().startswith("{") or "def " not in text):
-        cells = _notebook_cells(text)
-    else:
-        cells = [_script_cell(name, data)]
+    try:
+        cells = (
+            list(_notebook_cells(text)) if _is_notebook(name, text) else [_script_cell(name, data)]
+        )
+    except ValueError as error:
+        raise Unreadable(str(error)) from error
     if sum(len(cell.code) for cell in cells) > MAX_CODE_CHARACTERS:
         raise Unreadable(f"The code is over the limit of {MAX_CODE_CHARACTERS:,} characters.")
     return cells
@@ -100,7 +94,8 @@ def question_cell(number: int, source: Source) -> str:
         parts.append(_HIDDEN_CASES)
     if source.is_written:
         # The statement may be edited before grading, so the cell records a hash of each line.
-        lines = " ".join(map(_line_fingerprint, _nonblank_lines("\n".join(parts[1:]))))
+        stripped = map(str.strip, "\n".join(parts[1:]).splitlines())
+        lines = " ".join(_line_fingerprint(line) for line in stripped if line)
         parts += [_IN_WORDS, f"{_question_marker(source.id)} <!-- lines: {lines} -->"]
     return "\n\n".join(parts)
 
@@ -157,11 +152,22 @@ def written_answer(cells: Sequence[Cell], source: Source) -> WrittenAnswer:
     return answer
 
 
+def _is_notebook(name: str, text: str) -> bool:
+    """Tell a notebook from a script. Raise Unreadable for a file that is neither."""
+    if _NOTEBOOK_START.match(text):
+        return True
+    if not is_code(name) and not (name.lower().endswith(".txt") and "\ndef " in f"\n{text}"):
+        raise Unreadable("This is neither a notebook (.ipynb) nor a Python file (.py).")
+    start = text.lstrip()[:1]
+    if not start:
+        raise Unreadable("The file is empty.")
+    if start == "<":
+        raise Unreadable("The file is a web page. Download the notebook itself, and not its page.")
+    return ".ipynb" in name.lower() and (start == "{" or "def " not in text)
+
+
 def _script_cell(name: str, data: bytes) -> Cell:
-    try:
-        text = decode_python(data).text
-    except ValueError as error:
-        raise Unreadable(str(error)) from error
+    text = decode_python(data).text
     if "\0" in text:
         raise Unreadable("The file is not text.")
     return Cell(name, _unix_lines(text.encode(errors="replace").decode()), is_script=True)
@@ -171,22 +177,15 @@ def _unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _notebook_cells(text: str) -> list[Cell]:
-    try:
-        cells = notebook_cells(text)
-    except ValueError as error:
-        raise Unreadable(str(error)) from error
-    return [
-        _notebook_cell(f"cell {number}", cell, _unix_lines(source))
-        for number, (cell, source) in enumerate(cells, 1)
-    ]
-
-
-def _notebook_cell(name: str, cell: Any, text: str) -> Cell:
-    if cell.get("cell_type") != "code":
-        return Cell(name, "", text, attachments=_attachments(cell.get("attachments")))
-    found = _CHECK.findall(json.dumps(cell.get("outputs")))
-    return Cell(name, text, checks=tuple((exercise, float(score)) for exercise, score in found))
+def _notebook_cells(text: str) -> Iterator[Cell]:
+    for number, (cell, source) in enumerate(notebook_cells(text), 1):
+        name = f"cell {number}"
+        if cell.get("cell_type") == "code":
+            found = _CHECK.findall(json.dumps(cell.get("outputs")))
+            yield Cell(name, _unix_lines(source), checks=tuple(found))
+        else:
+            attachments = _attachments(cell.get("attachments"))
+            yield Cell(name, "", _unix_lines(source), attachments=attachments)
 
 
 def _attachments(bundles: Any) -> dict[str, str]:
@@ -203,10 +202,6 @@ def _attachments(bundles: Any) -> dict[str, str]:
 def _question_marker(exercise: str) -> str:
     """Return the invisible comment that identifies a question if its answer cell is replaced."""
     return f"<!-- question: {exercise} -->"
-
-
-def _nonblank_lines(text: str) -> list[str]:
-    return [line.strip() for line in text.splitlines() if line.strip()]
 
 
 def _line_fingerprint(line: str) -> str:

@@ -9,7 +9,7 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -157,32 +157,26 @@ def _make_upload(found: FoundWork, keep: Callable[[bytes], File]) -> Upload:
     """Read a student's files into an `Upload`, passing the contents of each to `keep`."""
     entry = found.entry
     upload = Upload(found.owner, {}, {}, entry.where, entry.last_saved, entry.is_in_archive)
-    own = _files_by_path([(entry, SINGLE_FILE)])
-    helpers = _files_by_path((helper, helper.name) for helper in found.helpers)
+    own = dict(files_under(entry, PurePosixPath(SINGLE_FILE)))
+    helpers: dict[PurePosixPath, Entry] = {}
+    for helper in found.helpers:
+        helpers.update(files_under(helper, PurePosixPath(helper.name)))
     if is_too_large([each.size for each in (*own.values(), *helpers.values()) if not each.problem]):
         return replace(upload, files={SINGLE_FILE: File(problem=OVER_THE_LIMIT)})
 
-    def kept(entries: Mapping[str, Entry]) -> dict[str, File]:
+    def kept(entries: Mapping[PurePosixPath, Entry]) -> dict[str, File]:
         files = {}
         for path, each in entries.items():
             try:
-                files[path] = keep(each.read())
+                files[str(path)] = keep(each.read())
             except Unreadable as problem:
-                files[path] = File(problem=str(problem))
+                files[str(path)] = File(problem=str(problem))
         return files
 
     try:
         return replace(upload, files=kept(own), helpers=kept(helpers))
     except OSError as error:
         return replace(upload, fault=str(error))
-
-
-def _files_by_path(tops: Iterable[tuple[Entry, str]]) -> Mapping[str, Entry]:
-    return {
-        str(path): file
-        for entry, name in tops
-        for path, file in files_under(entry, PurePosixPath(name))
-    }
 
 
 def _digest(data: bytes) -> str:

@@ -7,7 +7,6 @@ from typing import NamedTuple, get_args
 
 from mlckit.classroom.results.feedback import remarks
 from mlckit.classroom.results.result import Result, protections_of, shown_score
-from mlckit.classroom.results.sheets import write_table
 from mlckit.classroom.runner.settings import Answer, Record
 from mlckit.core.display import render
 from mlckit.grading.cases import has_right_values
@@ -171,10 +170,6 @@ def leaderboard_warnings(results: Sequence[Result], sources: Sequence[Source]) -
                 why = grade.speed.problem if grade.speed else _NOT_TIMED
                 first_line = str(why).partition("\n")[0]
                 yield f"{result.student} is not on the leaderboard of {grade.id}. {first_line}"
-
-
-def leaderboard_csv(results: Sequence[Result]) -> bytes:
-    return write_table([Place._fields, *places(results)])
 
 
 def _mean(scores: Sequence[float]) -> float | str:

@@ -43,8 +43,10 @@ class Result:
     @classmethod
     def of(cls, who: Submission, record: Record, sources: Sequence[Source]) -> "Result":
         """Build a submission's result from its record, before any overrides."""
-        lost = {source.id: Answer(unscored(source, "not graded", _NO_RECORD)) for source in sources}
-        answers = [record.exercises.get(name, blank) for name, blank in lost.items()]
+        answers = [
+            record.exercises.get(source.id) or Answer(unscored(source, "not graded", _NO_RECORD))
+            for source in sources
+        ]
         ran = (answer.protections for answer in answers if answer.protections)
         return cls(
             who.student,
