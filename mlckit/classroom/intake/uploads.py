@@ -8,8 +8,8 @@ no partial upload. The field names of `Upload`, `File` and `Owner` are keys in t
 import hashlib
 import json
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -55,6 +55,11 @@ class Upload:
     student: str = field(default="", compare=False)  # without an id, their first upload's path
     fault: str = ""  # why this machine could not read it or keep it
     result: File | None = None  # in place of the files, from a release that did not keep those
+
+    @property
+    def download(self) -> Path:
+        """The folder or the archive in which the upload was given."""
+        return Path(self.where).parent
 
 
 def is_too_large(sizes: Sequence[int]) -> bool:
@@ -137,15 +142,13 @@ class Uploads:
             lambda where, owner: owner.name,
         ]
         for match_key in match_keys:
-            candidates: dict[str, set[str]] = {}
+            candidates = defaultdict(set)
             for upload in known:
-                candidates.setdefault(match_key(upload.where, upload.owner), set()).add(
-                    upload.student
-                )
+                candidates[match_key(upload.where, upload.owner)].add(upload.student)
             given = [match_key(each.entry.where, each.owner) for each in found]
             counts = Counter(given)
             for position, value in enumerate(given):
-                if counts[value] == 1 and len(candidates.get(value, ())) == 1:
+                if counts[value] == len(candidates[value]) == 1:
                     students.setdefault(position, *candidates[value])
         return [students.get(n, each.entry.where) for n, each in enumerate(found)]
 
@@ -154,32 +157,26 @@ def _make_upload(found: FoundWork, keep: Callable[[bytes], File]) -> Upload:
     """Read a student's files into an `Upload`, passing the contents of each to `keep`."""
     entry = found.entry
     upload = Upload(found.owner, {}, {}, entry.where, entry.last_saved, entry.is_in_archive)
-    own = _files_by_path([(entry, SINGLE_FILE)])
-    helpers = _files_by_path((helper, helper.name) for helper in found.helpers)
+    own = dict(files_under(entry, PurePosixPath(SINGLE_FILE)))
+    helpers: dict[PurePosixPath, Entry] = {}
+    for helper in found.helpers:
+        helpers.update(files_under(helper, PurePosixPath(helper.name)))
     if is_too_large([each.size for each in (*own.values(), *helpers.values()) if not each.problem]):
         return replace(upload, files={SINGLE_FILE: File(problem=OVER_THE_LIMIT)})
 
-    def kept(entries: Mapping[str, Entry]) -> dict[str, File]:
+    def kept(entries: Mapping[PurePosixPath, Entry]) -> dict[str, File]:
         files = {}
         for path, each in entries.items():
             try:
-                files[path] = keep(each.read())
+                files[str(path)] = keep(each.read())
             except Unreadable as problem:
-                files[path] = File(problem=str(problem))
+                files[str(path)] = File(problem=str(problem))
         return files
 
     try:
         return replace(upload, files=kept(own), helpers=kept(helpers))
     except OSError as error:
         return replace(upload, fault=str(error))
-
-
-def _files_by_path(tops: Iterable[tuple[Entry, str]]) -> Mapping[str, Entry]:
-    return {
-        str(path): file
-        for entry, name in tops
-        for path, file in files_under(entry, PurePosixPath(name))
-    }
 
 
 def _digest(data: bytes) -> str:
