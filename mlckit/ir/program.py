@@ -178,9 +178,8 @@ def opaque_calls(module: Module) -> set[str]:
     calls = [call for call in calls_in(bodies) if key(call) not in aliased]
     has_own_code = bool(imports_code(module))
     opaque = [c for c in calls if not is_pure(c, has_own_code) and op_name(c) not in _STATEMENTS]
-    leaving = [
-        call for call in opaque if _calls_outside(module, call)
-    ]  # the rest only make its pointers
+    # If any call leaves the module, the others only make its pointers.
+    leaving = [call for call in opaque if _calls_outside(module, call)]
     return set(map(_callee, leaving or opaque))
 
 

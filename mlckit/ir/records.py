@@ -53,9 +53,8 @@ class Loop(Row):
     thread: str | None
     annotations: tuple[str, ...]
     indexes: frozenset[tuple[str, int]] = field(compare=False)  # (buffer, dimension) pairs
-    families: tuple[int, ...] = field(
-        default=(), compare=False
-    )  # its original loops, which give it its colour
+    # Its original loops, which give it its colour.
+    families: tuple[int, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)
