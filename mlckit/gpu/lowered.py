@@ -47,7 +47,17 @@ from mlckit.gpu.records import (
 )
 from mlckit.ir import nodes
 from mlckit.ir.findings import Unsupported
-from mlckit.ir.nodes import Node, SourcePlace, children, constant, find, key, op_name, thread_of
+from mlckit.ir.nodes import (
+    Node,
+    SourcePlace,
+    calls_in,
+    children,
+    constant,
+    find,
+    key,
+    op_name,
+    thread_of,
+)
 from mlckit.ir.program import Module
 
 _SCOPES = (
@@ -132,7 +142,7 @@ def size_of(buffer: Node) -> int:
 
 def _launches(lowered: Module) -> list[Node]:
     """Return the host function's calls to kernels."""
-    calls = find(lowered["main"].body, tvm.ir.Call)
+    calls = calls_in(lowered["main"].body)
     return [call for call in calls if op_name(call) == "call_ffi_kernel"]
 
 

@@ -296,9 +296,9 @@ def _immutable_scalars(body: Node) -> set[int]:
 
     TIRx makes such a buffer for each `x = ...`. Simulating it as a variable is faster.
     """
-    stores = Counter(key(store.buffer) for store in nodes.find(body, tirx.BufferStore))
+    stores = Counter(key(store.buffer) for store in nodes.stores_in(body))
     once = {buffer for buffer in nodes.scalar_variables(body) if stores[buffer] == 1}
-    for call in nodes.find(body, tvm.ir.Call):
+    for call in nodes.calls_in(body):
         escaping = (
             call.args if op_name(call) in ("address_of", "buffer_data") else ptx_results(call)
         )

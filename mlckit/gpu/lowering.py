@@ -19,8 +19,10 @@ from mlckit.ir.kernels import is_tirx, pipeline_of, with_body, with_launches
 from mlckit.ir.nodes import (
     Node,
     SourcePlace,
+    calls_in,
     find,
     key,
+    keys,
     loads,
     loops_in,
     op_name,
@@ -150,7 +152,7 @@ def with_index_tests(module: Module) -> Module:
     func = module["main"]
     accesses = tvm.ir.TensorLoad, tirx.BufferStore
     vectorized = [f for f in find(func.body, tirx.For) if f.kind == tirx.ForKind.VECTORIZED]
-    in_vectors = set(map(key, find(vectorized, *accesses)))
+    in_vectors = keys(find(vectorized, *accesses))
 
     def tested(buffer: Node, indices: Node) -> Node:
         if len(indices) < 2:
@@ -227,7 +229,7 @@ def _needs_async_copies(func: Node) -> bool:
     loops = find(func.body, tirx.For)
     if any("software_pipeline_async_stages" in loop.annotations for loop in loops):
         return True
-    return any("cp_async" in op_name(call) for call in find(func.body, tvm.ir.Call))
+    return any("cp_async" in op_name(call) for call in calls_in(func.body))
 
 
 def _has_bfloat16(func: Node) -> bool:
@@ -240,7 +242,7 @@ def _has_bfloat16(func: Node) -> bool:
 
 def _needs_ampere(func: Node) -> bool:
     """Return whether a function uses an instruction that needs compute capability 8.0."""
-    for call in find(func.body, tvm.ir.Call):
+    for call in calls_in(func.body):
         name = table_name(op_name(call))
         if name in INSTRUCTIONS and INSTRUCTIONS[name].needs_ampere:
             return True

@@ -22,9 +22,11 @@ from mlckit.ir.nodes import (
     children,
     constant,
     find,
+    is_call,
     loads,
     op_name,
     place_of,
+    stores_in,
     thread_of,
     walk,
 )
@@ -122,7 +124,7 @@ def barriers_added(module: Module) -> list[str]:
     The list is empty unless the author wrote the stores to shared memory by hand.
     """
     func = module["main"]
-    stores = (s for s in find(func.body, tirx.BufferStore) if "shared" in s.buffer.scope())
+    stores = (s for s in stores_in(func.body) if "shared" in s.buffer.scope())
     if is_tirx(func) or not any(map(place_of, stores)):
         return []
     synchronised = lower(module, readable=True, until="InferFragment")["main"]
@@ -130,7 +132,7 @@ def barriers_added(module: Module) -> list[str]:
     statements = [stmt for stmt, _ in walk(synchronised.body)]
     lines = []
     for n, stmt in enumerate(statements):
-        is_barrier = isinstance(stmt, tirx.Evaluate) and _calls(stmt.value, "tvm_storage_sync")
+        is_barrier = isinstance(stmt, tirx.Evaluate) and is_call(stmt.value, "tvm_storage_sync")
         if is_barrier and not stmt.span:
             doing = (
                 s for s in statements[n + 1 :] if isinstance(s, tirx.BufferStore | tirx.Evaluate)
@@ -186,11 +188,6 @@ def block_name(path: Path) -> str:
     return names[-1] if names and names[-1] != "root" else ""
 
 
-def _calls(node: Node, name: str) -> bool:
-    """Return whether a node is a call to the operator with this name."""
-    return isinstance(node, tvm.ir.Call) and op_name(node) == name
-
-
 def _buffers(func: Node) -> list[Node]:
     """Return the buffers that a function takes, allocates or declares."""
     found = [param for param in func.params if tirx.is_buffer_var(param)]
@@ -225,5 +222,5 @@ def _accessed_buffers(stmt: Node) -> Iterator[Node]:
         match node:
             case tirx.BufferStore(buffer=buffer) | tvm.ir.TensorLoad(source=buffer):
                 yield buffer
-            case _ if op_name(node) == "tvm_access_ptr" and _calls(node.args[1], "buffer_data"):
+            case _ if op_name(node) == "tvm_access_ptr" and is_call(node.args[1], "buffer_data"):
                 yield node.args[1].args[0]

@@ -40,6 +40,7 @@ from mlckit.ir.nodes import (
     key,
     loads,
     loops_in,
+    stores_in,
     thread_of,
     walk,
 )
@@ -213,7 +214,7 @@ def read_bindings(module: Module) -> tuple[list[Binding], list[BoundStore]]:
 def exchanges_indices(module: Module) -> bool:
     """Return whether an index or a condition may depend on a value from another thread."""
     body = module["main"].body
-    stores = find(body, tirx.BufferStore)
+    stores = stores_in(body)
     common = {key(store.buffer) for store in stores if store.buffer.scope() != "local"}
     steering = [access.indices for access in (*stores, *loads(body))]
     steering += [branch.condition for branch in find(body, tirx.IfThenElse, tirx.While)]

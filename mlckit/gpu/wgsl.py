@@ -19,12 +19,14 @@ from mlckit.gpu.lowering import device_source, kernels_of
 from mlckit.ir.findings import Unsupported
 from mlckit.ir.nodes import (
     Node,
+    calls_in,
     constant,
     find,
     key,
     loads,
     loops_in,
     op_name,
+    stores_in,
     substitute,
     thread_of,
     walk,
@@ -99,7 +101,7 @@ def _generate(kernel: Module) -> str:
 def _unsupported_before_lowering(module: Module) -> Iterator[str]:
     """Yield unsupported buffer types and scopes, which lowering would hide or rename."""
     funcs = list(module.functions.values())
-    buffers = [store.buffer for store in find(funcs, tirx.BufferStore)]
+    buffers = [store.buffer for store in stores_in(funcs)]
     buffers += [load.source for load in loads(funcs)]
     buffers += [allocation.buffer for allocation in find(funcs, tirx.AllocBuffer)]
     buffers += [buffer for block in find(funcs, s_tir.SBlock) for buffer in block.alloc_buffers]
@@ -125,7 +127,7 @@ def _unsupported_after_lowering(kernels: Node) -> Iterator[str]:
     for number in find(bodies, tirx.FloatImm):
         if not math.isfinite(number.value):
             yield f"the constant {number.value}"
-    for name in map(op_name, find(bodies, tvm.ir.Call)):
+    for name in map(op_name, calls_in(bodies)):
         if name.startswith("tvm_warp_"):
             yield f"a warp shuffle (T.{name})"
         elif re.search("atomic|extern|ptx|cuda|thread_return", name):
@@ -174,7 +176,7 @@ def _signed_power(call: Node) -> Node:
 
 def _reads_what_it_writes(kernel: Node) -> bool:
     """Return whether a kernel both reads and writes some global buffer."""
-    written = {key(store.buffer) for store in find(kernel.body, tirx.BufferStore)}
+    written = {key(store.buffer) for store in stores_in(kernel.body)}
     read = (load.source for load in loads(kernel.body))
     return any(buffer.scope() == "global" and key(buffer) in written for buffer in read)
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from tvm import tirx
 
 from mlckit.core.steps import Schedule, read_steps
 from mlckit.explanations.errors import describe_error, explain
@@ -24,7 +23,7 @@ from mlckit.grading.catalogue import Answer, fingerprint
 from mlckit.grading.restrictions import ForbiddenCall, OutOfTime, alarm, call_without
 from mlckit.ir import program as programs
 from mlckit.ir.findings import Finding
-from mlckit.ir.nodes import find
+from mlckit.ir.nodes import stores_in
 from mlckit.ir.program import (
     Program,
     as_module,
@@ -311,6 +310,4 @@ def _untracked(value: Any) -> Any:
 
 def made_by_te(program: Program) -> bool:
     """Return whether Tensor Expression built a program. Only TVMScript records source lines."""
-    return all(
-        store.span is None for store in find(function_bodies(as_module(program)), tirx.BufferStore)
-    )
+    return all(store.span is None for store in stores_in(function_bodies(as_module(program))))

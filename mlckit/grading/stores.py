@@ -27,6 +27,7 @@ from mlckit.ir.nodes import (
     evaluate,
     find,
     key,
+    keys,
     loads,
     loops_in,
     op_name,
@@ -173,7 +174,7 @@ class _StoreReader:
 
     def __init__(self, func: Node, inputs: Sequence[Array]) -> None:
         self._sizes = symbol_values(func, inputs)
-        self._params = set(map(key, func.params))
+        self._params = keys(func.params)
         self._bindings: dict[int, Node] = {}  # what each named index stands for
         self._base_buffers: dict[int, Node] = {}  # the buffer under each view
         self._analyzer = tvm.sym.Analyzer()

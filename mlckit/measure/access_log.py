@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tvm import DataType, tirx
 
 from mlckit.ir.nest import loop_id
-from mlckit.ir.nodes import Node, find, key, loads, loops_in, walk
+from mlckit.ir.nodes import Node, find, key, loads, loops_in, stores_in, walk
 from mlckit.ir.program import Module
 from mlckit.ir.records import Param
 from mlckit.ir.rewriter import Access, Code, Rewriter, as_int64, load, sequence, store, when
@@ -82,7 +82,7 @@ class _Tracer(Rewriter):
 
         statements = list(walk(body))
         depth = max(len(loops_in(path)) for _, path in statements)
-        widest = 1 + max((len(loads(store)) for store in find(body, tirx.BufferStore)), default=0)
+        widest = 1 + max((len(loads(store)) for store in stores_in(body)), default=0)
         cache = options.cache or Cache(1, 1, 1)
         self.counts = self.new_buffer([2], "int64", "counts")
         self.frames = self.new_buffer([options.frames + 1, depth + 1], "int32", "frames")

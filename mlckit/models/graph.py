@@ -18,7 +18,7 @@ from tvm import relax
 from mlckit.core.display import Displayed, render
 from mlckit.core.listing import excerpt_html
 from mlckit.ir.nest import read_nest
-from mlckit.ir.nodes import Node, constant, find, key, op_name, variables
+from mlckit.ir.nodes import Node, calls_in, constant, find, key, op_name, variables
 from mlckit.ir.program import Module, callee_of, function_names, graph_names, script_of
 from mlckit.ir.records import Nest, describe
 from mlckit.ir.signature import tensor_shape
@@ -228,7 +228,7 @@ class _GraphReader:
         if isinstance(expr, relax.TupleGetItem):
             return "other", f"item {expr.index}"
         if isinstance(expr, relax.If):
-            branches = (find(side, tvm.ir.Call) for side in (expr.true_branch, expr.false_branch))
+            branches = (calls_in(side) for side in (expr.true_branch, expr.false_branch))
             then, otherwise = (", ".join(self.operation(c)[1] for c in calls) for calls in branches)
             return "other", f"if: {then or '–'} | else: {otherwise or '–'}"
         if isinstance(expr, tvm.ir.GenericConst):

@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 
 from mlckit.ir.findings import Finding, KernelError
-from mlckit.ir.nodes import Node, find, key
+from mlckit.ir.nodes import Node, find, key, keys
 from mlckit.ir.program import Module, graph_names
 
 # Given the builder and an expression, a rule returns its replacement, or None to keep it.
@@ -52,7 +52,7 @@ def require_operands_first(model: Module) -> None:
         bindings = bindings_of(graph)
         uses = [(each.var, each.value) for each in bindings]
         uses.append((None, getattr(graph.body, "body", graph.body)))
-        defined = set(map(key, graph.params))
+        defined = keys(graph.params)
         for result, value in uses:
             if isinstance(value, relax.Function):  # it may call itself
                 defined.add(key(result))

@@ -29,7 +29,7 @@ from mlckit.core.backend import Backend, Call, Executable, Outcome
 from mlckit.core.compiling import COMPILE_LOCK, this_processor
 from mlckit.core.timing import Timer, tvm_timer, use_every_core
 from mlckit.ir.findings import Finding, KernelError, naming_function
-from mlckit.ir.nodes import Node, find, key, op_name
+from mlckit.ir.nodes import Node, calls_in, key, op_name
 from mlckit.ir.program import (
     Module,
     callee_of,
@@ -377,7 +377,7 @@ def written_inputs(model: Module, only_in_place: bool = False) -> frozenset[int]
 
     def in_graph(func: Node) -> set[int]:
         # A result can be a view of an operand, so each value stands for all that it comes from.
-        written_to = [arg for call in find(func.body, tvm.ir.Call) for arg in targets(call)]
+        written_to = [arg for call in calls_in(func.body) for arg in targets(call)]
         return data_flow(func)(written_to)
 
     def targets(call: Node) -> list[Node]:
